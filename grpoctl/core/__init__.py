@@ -1,0 +1,1 @@
+"""The nouns that every room shares. No torch and no I/O."""

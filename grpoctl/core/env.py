@@ -1,0 +1,114 @@
+"""What an environment is: the interface that plug-ins implement."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from .messages import Message
+from .settings import DataSettings, SandboxSettings
+
+Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
+
+ScriptedPolicy = Callable[[list[dict[str, Any]]], str]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One problem. `id` names its content and is the same in every release; `data` must be JSON.
+
+    Reward functions receive each key of `data` as a column. `source` says where a user can find it (`file:line`).
+    """
+
+    id: str
+    data: Mapping[str, Any] = field(default_factory=dict)
+    seed: int = 0
+    difficulty: float | None = None
+    scenario: str | None = None
+    source: str | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """An environment's answer to one reply.
+
+    `reward` and each of `parts` are summed over the episode; parts are logged, and only `reward` is trained on.
+    The last `success` that is not None stands, and `info` (JSON, printed by `show`) is merged turn by turn.
+    With `restart`, `messages` are the whole of the next prompt, and the policy no longer sees what came before.
+    """
+
+    messages: Sequence[Message] = ()
+    reward: float = 0.0
+    done: bool = False
+    parts: Mapping[str, float] = field(default_factory=dict)
+    success: bool | None = None
+    info: Mapping[str, Any] = field(default_factory=dict)
+    restart: bool = False
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the run tells its environment and reward functions.
+
+    `owner` is unique to the run and labels its sandboxes. `cache` is a folder, shared by the runs of a home, for
+    things that can be made again. `training` is true for `train`, `sft`, `dpo` and `check`, which need splits.
+    """
+
+    owner: str
+    cache: Path
+    max_turns: int = 1
+    training: bool = False
+    data: DataSettings = field(default_factory=DataSettings)
+    sandbox: SandboxSettings = field(default_factory=SandboxSettings)
+
+
+class Env:
+    """One play of one task. The engine makes a new object for every episode, so keep `__init__` cheap.
+
+    Keyword arguments of `__init__` come from `--env-arg`. `context` is set before `__init__` runs.
+    An exception from any method is the environment's failure and is never scored: score the policy's mistakes.
+    """
+
+    context: Context
+
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """Settings by dotted key, such as `{"rollout.max_turns": 6}`."""
+
+    cpu_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Smaller sizes, laid over `defaults` where there is no GPU."""
+
+    policies: ClassVar[Mapping[str, ScriptedPolicy]] = {}
+    """Scripted baselines for `--policy NAME`. One named `noop` replaces the empty reply."""
+
+    def tasks(self, split: Split) -> Sequence[Task]:
+        """A split's tasks in a fixed order. By default they hold only a seed, and no two splits share one."""
+        seeds = {"train": range(10_000), "val": range(10_000, 10_100), "test": range(20_000, 20_100)}[split]
+        return [Task(id=f"seed-{seed}", seed=seed) for seed in seeds]
+
+    def reset(self, task: Task) -> list[Message]:
+        """Start the episode and give the prompt. The same task must give the same start."""
+        raise NotImplementedError(f"{type(self).__name__} must define reset(task)")
+
+    def step(self, reply: Message) -> Step:
+        """React to the policy's reply."""
+        raise NotImplementedError(f"{type(self).__name__} must define step(reply)")
+
+    def stop(self) -> Step:
+        """Give the last reward of an episode that ran out of turns, tokens or time before it was done."""
+        return Step(done=True)
+
+    def prompt(self, task: Task) -> list[Message] | None:
+        """The prompt, where it can be had without `reset`. Tasks that are too long are then skipped up front."""
+        return None
+
+    def expert(self) -> str:
+        """The reference policy's next reply, for `--policy expert`."""
+        raise NotImplementedError(f"{type(self).__name__} has no expert")
+
+    def cheats(self) -> Mapping[str, Sequence[str]]:
+        """Named attempts, each a list of replies, to be paid without solving the task just reset. `check` plays them."""
+        return {}
+
+    def close(self) -> None:
+        """Release what the episode holds. Always called, also after an error."""

@@ -1,0 +1,66 @@
+"""The record of one play of a task."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .env import Split, Task
+from .messages import Message
+
+Outcome = Literal["finished", "max_turns", "max_tokens", "timeout", "error"]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The tokens that one turn adds: what the policy was shown, then what it sampled, with their log-probs.
+
+    With `restart`, `prompt_ids` begin a new context; otherwise they follow the turn before.
+    """
+
+    prompt_ids: tuple[int, ...]
+    reply_ids: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    restart: bool = False
+
+
+@dataclass(frozen=True)
+class Episode:
+    """`reward` is None after an error, and where no reward function applied.
+
+    Until `graded`, `reward` and `parts` hold only the environment's share. `group` is the group's place in its pass.
+    """
+
+    task: Task
+    step: int = 0
+    split: Split = "train"
+    group: int = 0
+    sample: int = 0
+    messages: tuple[Message, ...] = ()
+    turns: tuple[Turn, ...] = ()
+    outcome: Outcome = "finished"
+    reward: float | None = None
+    parts: Mapping[str, float] = field(default_factory=dict)
+    success: bool | None = None
+    info: Mapping[str, Any] = field(default_factory=dict)
+    error: str | None = None
+    graded: bool = False
+    prompt_messages: int = 0
+    seconds: float = 0.0
+
+    @property
+    def reply_tokens(self) -> int:
+        return sum(len(turn.reply_ids) for turn in self.turns)
+
+    def contexts(self) -> Iterator[tuple[list[int], list[int]]]:
+        """Each unbroken context as its token ids, and the positions in it that the policy sampled."""
+        ids: list[int] = []
+        sampled: list[int] = []
+        for turn in self.turns:
+            if turn.restart and ids:
+                yield ids, sampled
+                ids, sampled = [], []
+            ids += turn.prompt_ids
+            sampled += range(len(ids), len(ids) + len(turn.reply_ids))
+            ids += turn.reply_ids
+        if ids:
+            yield ids, sampled

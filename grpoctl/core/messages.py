@@ -1,0 +1,30 @@
+"""Chat messages."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Message:
+    """One chat message. `extra` holds any other keys, such as `name` or `tool_calls`, for the chat template."""
+
+    role: str
+    content: str
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, value: "Message | Mapping[str, Any]") -> "Message":
+        """Accept a message or its dict form."""
+        if isinstance(value, Mapping):
+            extra = {key: item for key, item in value.items() if key not in ("role", "content")}
+            value = cls(value.get("role", ""), value.get("content") or "", extra)
+        if not (isinstance(value, cls) and value.role and isinstance(value.content, str)):
+            raise TypeError(f"a message needs a role and a string as its content, not {value!r:.200}")
+        return value
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"role": self.role, "content": self.content, **self.extra}
+
+    def __getitem__(self, key: str) -> Any:
+        return self.to_dict()[key]

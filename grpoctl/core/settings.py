@@ -1,0 +1,176 @@
+"""Every setting, by section. A setting that TRL also has keeps TRL's name."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        defer_build=True,
+    )
+
+
+def about(default: Any, description: str) -> Any:
+    return Field(default=default, description=description)
+
+
+class RunSettings(Section):
+    seed: Natural = about(0, "Seeds the task order, the new LoRA and every episode's random stream.")
+    report_to: list[Literal["wandb", "tensorboard"]] = about([], "Where metrics go besides the registry.")
+
+
+class EnvSettings(Section):
+    name: str = about("extract", "A built-in or installed environment, or FILE.py:CLASS.")
+    args: dict[str, Any] = about({}, "Keyword arguments of the environment's class.")
+
+
+class DataSettings(Section):
+    path: str | None = about(None, "A file of tasks, or a Hub data set.")
+    eval_path: str | None = about(None, "A file that is the `val` split.")
+    holdout: Annotated[float, Field(ge=0, lt=0.5)] = about(
+        0.1, "The share of a file that training holds out for `val`, and again for `test`. 0 evaluates nothing."
+    )
+
+
+class RewardSettings(Section):
+    functions: list[str] = about([], "NAME or FILE.py:FUNCTION, each with an optional @WEIGHT.")
+    args: dict[str, dict[str, Any]] = about({}, "Keyword arguments for each function, by its name.")
+    timeout: Positive = about(60.0, "Seconds that one call of a reward function may take.")
+    shuffle: bool = about(False, "A control: deal each training group's rewards out at random before the update.")
+
+
+class SandboxSettings(Section):
+    kind: Literal["auto", "bubblewrap", "docker", "podman", "kubernetes", "none"] = about(
+        "auto", "`auto` is a container for a task with an image, else bubblewrap."
+    )
+
+
+class ModelSettings(Section):
+    name: str | None = about(None, "A Hub id or a folder.")
+    revision: str | None = about(None, "The Hub commit. A run stores the one it used.")
+    adapter: str | None = about(None, "The REF of the adapter to start from.")
+    chat_template: str | None = about(None, "A Jinja file that replaces the tokenizer's chat template.")
+    trust_remote_code: bool = about(False, "Run code that comes with the model.")
+    device: Literal["auto", "cpu", "cuda"] = about("auto", "`auto` is CUDA where there is a GPU.")
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = about("auto", "`auto` is fp32 on a CPU and bf16 on a GPU.")
+    load_in_4bit: bool = about(False, "Quantise the base to NF4 (QLoRA). Needs the `quant` extra.")
+    share_prefixes: bool = about(True, "Compute shared tokens once. Off, sampling and training take the plain path.")
+
+
+class LoraSettings(Section):
+    enabled: bool = about(True, "Off, all weights train.")
+    r: Count = about(16, "Rank.")
+    alpha: Positive = about(32, "The update is scaled by alpha / r.")
+    dropout: Share = about(0.0, "Above 0, the gradient depends on how episodes are packed.")
+    targets: list[str] = about(["all-linear"], "Names of the layers to adapt.")
+    use_rslora: bool = about(False, "Scale by alpha / sqrt(r).")
+    router: bool = about(False, "Also adapt a mixture of experts' router.")
+    stack: bool = about(False, "Freeze the starting adapter and train a new LoRA on top, instead of continuing it.")
+
+
+class RolloutSettings(Section):
+    policy: str | None = about(None, "A scripted policy in the model's place: expert, noop or FILE.py:FUNCTION.")
+    split: Literal["train", "val", "test"] | None = about(None, "By default `eval` plays `test`, `collect` `train`.")
+    seeds: str | None = about(None, "Picks tasks: START:STOP[:STEP] or a comma list.")
+    task_ids: list[str] = about([], "Picks tasks by id.")
+    max_tasks: Count | None = about(None, "How many tasks `collect` plays when none are picked. Unset: all.")
+    num_generations: Count = about(8, "Episodes for each task in `collect` and `train`.")
+    max_turns: Count = about(8, "Replies in an episode.")
+    max_new_tokens: Count = about(256, "Tokens in a reply.")
+    max_context: Count | None = about(None, "Tokens in a context. Unset: the model's limit.")
+    temperature: NonNegative = about(1.0, "0 is greedy.")
+    top_p: Annotated[float, Field(gt=0, le=1)] = about(1.0, "Nucleus sampling.")
+    top_k: Natural = about(0, "0 is off.")
+    ignore_eos: bool = about(False, "Always sample `max_new_tokens`, for benchmarks.")
+    max_concurrency: Count = about(64, "Episodes in play at once.")
+    retries: Natural = about(2, "Further tries after an environment or a reward function fails.")
+    turn_timeout: Positive = about(900.0, "Seconds that the environment may take over one call, before it has failed.")
+    episode_timeout: Positive | None = about(None, "Seconds after which an episode gets no further turn.")
+
+
+class GrpoSettings(Section):
+    advantage: Literal["group_mean", "leave_one_out"] = about("group_mean", "The baseline taken from each reward.")
+    scale_rewards: Literal["group", "batch", "none"] = about("group", "Whose deviation divides the advantages.")
+    loss_type: Literal["grpo", "dapo", "dr_grpo", "cispo"] = about("dapo", "The objective and its divisor.")
+    epsilon: Positive = about(0.2, "The ratio's lower clip is 1 - epsilon.")
+    epsilon_high: Positive | None = about(None, "The upper clip is 1 + this (for `cispo`, this). Unset: epsilon; 5.")
+    delta: Annotated[float, Field(gt=1)] | None = about(None, "Caps the ratio where the advantage is negative.")
+    importance_sampling_level: Literal["token", "sequence"] = about("token", "`sequence` is GSPO.")
+    importance_sampling_cap: Positive | None = about(
+        None, "Weight each token by learner over sampler probability, truncated here. Unset: no correction."
+    )
+    num_iterations: Count = about(1, "Passes over each step's episodes.")
+    mini_batches: Count = about(1, "Updates in each pass, each on a share of the groups.")
+    beta: NonNegative | None = about(None, "Weight of the KL penalty. Unset: 0.04 from an adapter, else 0.")
+    beta_final: NonNegative | None = about(None, "Beta moves linearly to this by the last step.")
+    mask_truncated_completions: bool = about(False, "No loss from episodes that ran out of tokens, turns or time.")
+    refill_rounds: Natural = about(0, "How often a step may draw new tasks in place of groups that tied.")
+    patience: Count = about(5, "End the run after this many steps in a row without signal.")
+
+
+class TrainSettings(Section):
+    steps: Count = about(100, "Training steps.")
+    num_train_epochs: Positive | None = about(None, "Passes over the tasks, in place of `steps`.")
+    groups_per_step: Count = about(4, "Tasks in each step.")
+    learning_rate: Positive | None = about(None, "Unset: 1e-4 for a LoRA, 1e-6 for all weights.")
+    lr_scheduler_type: Literal["constant", "linear", "cosine"] = about("constant", "The rate after the warm-up.")
+    warmup_ratio: Share = about(0.0, "The share of steps over which the rate rises.")
+    adam_beta1: Share = about(0.9, "AdamW.")
+    adam_beta2: Share = about(0.999, "AdamW.")
+    adam_epsilon: Positive = about(1e-8, "AdamW.")
+    weight_decay: NonNegative = about(0.0, "AdamW.")
+    max_grad_norm: NonNegative = about(1.0, "0 is no clipping.")
+    gradient_checkpointing: bool = about(False, "Less memory for one more forward pass.")
+    micro_batch_tokens: Count | None = about(None, "Tokens in a forward pass. Unset: 768 on a CPU, 8,192 on a GPU.")
+    from_run: str | None = about(None, "A run whose stored episodes are the first training data.")
+    allow_off_policy: bool = about(False, "Let `train --from-run` use episodes that another policy played.")
+
+
+class WarmStartSettings(Section):
+    """For `sft` and `dpo`, which also read the optimiser's settings from `train`."""
+
+    batch_size: Count = about(8, "Examples in each step.")
+    dpo_beta: Positive = about(0.1, "DPO's beta.")
+
+
+class EvalSettings(Section):
+    eval_steps: Natural = about(10, "Validate every this many steps, and at the end. 0: only at the start and end.")
+    val_tasks: Count | None = about(64, "At most this many `val` tasks. Unset: all.")
+    test_tasks: Count | None = about(None, "At most this many `test` tasks. Unset: all.")
+    num_generations: Count = about(1, "Episodes for each task in each pass.")
+    temperature: NonNegative = about(0.0, "0 is greedy.")
+    passes: Count = about(1, "Repeat the evaluation, and report the spread between passes.")
+
+
+class CheckpointSettings(Section):
+    save_steps: Count = about(10, "Save every this many steps, at each validation and at the end.")
+    save_total_limit: Count | None = about(2, "Keep the last this many, the best, and any that a run started from.")
+    metric_for_best_model: str = about("reward", "`reward`, `success` or a reward part, on `val`.")
+    greater_is_better: bool = about(True, "The direction of that metric.")
+
+
+class Settings(Section):
+    run: RunSettings = Field(default_factory=RunSettings)
+    env: EnvSettings = Field(default_factory=EnvSettings)
+    data: DataSettings = Field(default_factory=DataSettings)
+    reward: RewardSettings = Field(default_factory=RewardSettings)
+    sandbox: SandboxSettings = Field(default_factory=SandboxSettings)
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    lora: LoraSettings = Field(default_factory=LoraSettings)
+    rollout: RolloutSettings = Field(default_factory=RolloutSettings)
+    grpo: GrpoSettings = Field(default_factory=GrpoSettings)
+    train: TrainSettings = Field(default_factory=TrainSettings)
+    warm_start: WarmStartSettings = Field(default_factory=WarmStartSettings)
+    eval: EvalSettings = Field(default_factory=EvalSettings)
+    checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)

@@ -1,0 +1,1 @@
+"""Users' data files, and finding environments and rewards."""

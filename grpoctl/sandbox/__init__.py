@@ -1,0 +1,1 @@
+"""Confined places in which to run what a policy wrote."""

@@ -1,0 +1,1 @@
+"""Recipes and text templates."""
