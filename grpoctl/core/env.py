@@ -81,6 +81,9 @@ class Env:
     policies: ClassVar[Mapping[str, ScriptedPolicy]] = {}
     """Scripted baselines for `--policy NAME`. One named `noop` replaces the empty reply."""
 
+    rewarded: ClassVar[bool] = True
+    """False for an environment that leaves all scoring to `--reward`."""
+
     def tasks(self, split: Split) -> Sequence[Task]:
         """A split's tasks in a fixed order. By default they hold only a seed, and no two splits share one."""
         seeds = {"train": range(10_000), "val": range(10_000, 10_100), "test": range(20_000, 20_100)}[split]
@@ -107,7 +110,7 @@ class Env:
         raise NotImplementedError(f"{type(self).__name__} has no expert")
 
     def cheats(self) -> Mapping[str, Sequence[str]]:
-        """Named attempts, each a list of replies, to be paid without solving the task just reset. `check` plays them."""
+        """Named lists of replies that try to be paid without solving the task just reset. `check` plays them."""
         return {}
 
     def close(self) -> None:
