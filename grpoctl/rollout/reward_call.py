@@ -1,0 +1,193 @@
+"""One reward function: what its signature asks for, and calling it. This runs in the worker process."""
+
+import asyncio
+import inspect
+import math
+import numbers
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from inspect import Parameter
+from types import SimpleNamespace
+from typing import Any
+
+from pydantic import ValidationError
+
+from ..core.env import Context
+from ..core.errors import UsageError, unknown
+
+SUPPLIED = frozenset(
+    {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra", "run_context"}
+)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a function asks for. A `single` one takes one completion, and plain values in place of lists."""
+
+    single: bool
+    required: list[str]
+    optional: list[str]
+    any_column: bool
+
+
+@dataclass(frozen=True)
+class Request:
+    """Episodes of one task. Each completion is its messages; a prompt is a string or messages."""
+
+    name: str
+    prompts: list[Any]
+    completions: list[list[dict[str, Any]]]
+    completion_ids: list[list[int]]
+    columns: dict[str, Any]
+    global_step: int
+    max_steps: int
+
+
+@dataclass(frozen=True)
+class Score:
+    """What one function made of one episode."""
+
+    value: float | None = None
+    error: str | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    extras: dict[str, Any] = field(default_factory=dict)
+
+
+class RewardCall:
+    def __init__(self, name: str, found: Callable[..., Any], args: Mapping[str, Any], context: Context) -> None:
+        self.name, self.context = name, context
+        _check_args(name, found, args)
+        self.function, self.args = (_make(name, found, args), {}) if _is_factory(found) else (found, dict(args))
+        self.parameters = _parameters(self.function)
+        self.needs = self._needs()
+        # TRL's own functions index into message lists, whatever the prompt is.
+        self.always_messages = (getattr(self.function, "__module__", None) or "").startswith("trl.")
+
+    def _needs(self) -> Needs:
+        any_column = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(self.function).parameters.values())
+        single = "completion" in self.parameters and "completions" not in self.parameters
+        if not (single or any_column or {"completions", "completion_ids"} & self.parameters.keys()):
+            raise UsageError(
+                f"The reward {self.name} never sees the reply. "
+                "Give it a parameter named `completions` (a list) or `completion` (one string)."
+            )
+        given = SUPPLIED | self.args.keys() | ({"prompt", "completion"} if single else set())
+        columns = [p for name, p in self.parameters.items() if name not in given]
+        required = [p.name for p in columns if p.default is p.empty]
+        optional = [p.name for p in columns if p.default is not p.empty]
+        return Needs(single, [*required, *getattr(self.function, "required_columns", ())], optional, any_column)
+
+    def __call__(self, request: Request, runner: asyncio.Runner) -> list[Score]:
+        count = len(request.completions)
+        log = _Log(count)
+        keywords = self._keywords(request, log)
+        ordered = [keywords.pop(n, p.default) for n, p in self.parameters.items() if p.kind is p.POSITIONAL_ONLY]
+        result = self.function(*ordered, **keywords)
+        if inspect.isawaitable(result):
+            result = runner.run(_wait(result))
+        result = _plain(result)
+        values = [result] if self.needs.single else result
+        if not isinstance(values, list | tuple):
+            return [
+                Score(error=f"The reward {self.name} returned {result!r:.80}, not a list of {count} values.")
+            ] * count
+        if len(values) != count:
+            return [
+                Score(error=f"The reward {self.name} returned {len(values)} values for {count} completions.")
+            ] * count
+        return [self._score(_plain(value), log, index) for index, value in enumerate(values)]
+
+    def _keywords(self, request: Request, log: "_Log") -> dict[str, Any]:
+        keywords: dict[str, Any]
+        if self.needs.single:
+            keywords = request.columns | {
+                "prompt": request.prompts[0],
+                "completion": _last_reply(request.completions[0]),
+                "completion_ids": request.completion_ids[0],
+            }
+        else:
+            keywords = {name: [value] * len(request.prompts) for name, value in request.columns.items()}
+            as_text = isinstance(request.prompts[0], str) and not self.always_messages
+            keywords["prompts"] = request.prompts
+            keywords["completions"] = [_last_reply(c) for c in request.completions] if as_text else request.completions
+            keywords["completion_ids"] = request.completion_ids
+        keywords["trainer_state"] = SimpleNamespace(global_step=request.global_step, max_steps=request.max_steps)
+        keywords |= {"log_metric": log.metric, "log_extra": log.extra, **self.args}
+        if "run_context" in self.parameters:
+            keywords["run_context"] = self.context
+        return {name: value for name, value in keywords.items() if self.needs.any_column or name in self.parameters}
+
+    def _score(self, value: object, log: "_Log", index: int) -> Score:
+        if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
+            return Score(error=f"The reward {self.name} returned {value!r:.80}, not a finite number or None.")
+        metrics = {name: sum(values) / len(values) for name, values in log.metrics.items()}
+        extras = {name: values[index] for name, values in log.extras.items() if len(values) == log.count}
+        return Score(None if value is None else float(value), None, metrics, extras)
+
+
+@dataclass
+class _Log:
+    count: int
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+
+    def metric(self, name: str, value: float) -> None:
+        if math.isfinite(value):
+            self.metrics.setdefault(str(name), []).append(float(value))
+
+    def extra(self, column: str, values: Any) -> None:
+        values = _plain(values)
+        self.extras.setdefault(str(column), []).extend(values if isinstance(values, list | tuple) else [values])
+
+
+def _parameters(function: Callable[..., Any]) -> dict[str, Parameter]:
+    parameters = inspect.signature(function).parameters
+    return {name: p for name, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+
+
+def _is_factory(found: Callable[..., Any]) -> bool:
+    named_so = getattr(found, "__name__", "").startswith(("get_", "make_"))
+    scores = {"completion", "completions", "completion_ids"} & _parameters(found).keys()
+    return isinstance(found, type) or (named_so and not scores)
+
+
+def _check_args(name: str, found: Callable[..., Any], args: Mapping[str, Any]) -> None:
+    try:
+        known = _parameters(found).keys() - SUPPLIED - {"completion"}
+    except ValueError as error:  # Some functions written in C have no signature.
+        raise UsageError(f"The reward {name} has no signature. Wrap it in a Python function.") from error
+    for key in args.keys() - known:
+        raise UsageError(f"--reward-arg {name}.{key}: {unknown('argument', key, known)}")
+
+
+def _make(name: str, factory: Callable[..., Any], args: Mapping[str, Any]) -> Callable[..., Any]:
+    for key, parameter in _parameters(factory).items():
+        if parameter.default is parameter.empty and key not in args:
+            raise UsageError(f"The reward {name} needs --reward-arg {name}.{key}=VALUE")
+    try:
+        function: Callable[..., Any] = factory(**args)
+    except Exception as error:
+        raise UsageError(f"The reward {name} could not be set up: {_reason(error)}. Check --reward-arg.") from error
+    if not callable(function):
+        raise UsageError(f"{name} made {function!r:.80}, which cannot be called with `completions`.")
+    return function
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return ": ".join([*map(str, first["loc"][:1]), first["msg"].removeprefix("Value error, ")])
+    return str(error).rstrip(".") or type(error).__name__
+
+
+def _last_reply(messages: Sequence[Mapping[str, Any]]) -> str:
+    return next((str(message["content"]) for message in reversed(messages) if message["role"] == "assistant"), "")
+
+
+def _plain(value: Any) -> Any:
+    """Arrays, tensors and their scalars as Python's own."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+async def _wait(result: Awaitable[Any]) -> Any:
+    return await result
