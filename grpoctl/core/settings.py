@@ -41,6 +41,7 @@ class DataSettings(Section):
     holdout: Annotated[float, Field(ge=0, lt=0.5)] = about(
         0.1, "The share of a file that training holds out for `val`, and again for `test`. 0 evaluates nothing."
     )
+    use_splits: bool = about(False, "Split the file as training does, instead of using it whole. Training sets this.")
 
 
 class RewardSettings(Section):
@@ -54,6 +55,19 @@ class SandboxSettings(Section):
     kind: Literal["auto", "bubblewrap", "docker", "podman", "kubernetes", "none"] = about(
         "auto", "`auto` is a container for a task with an image, else bubblewrap."
     )
+    memory_mb: Annotated[int, Field(ge=64)] = about(4096, "Memory for all of a sandbox's processes.")
+    disk_mb: Count = about(512, "What a sandbox may write, in all folders together.")
+    processes: Annotated[int, Field(ge=8)] = about(256, "Processes and threads in a sandbox.")
+    output_kb: Count = about(1024, "Output kept from a command: its start and its end.")
+    start_timeout: Positive = about(600.0, "Seconds that a sandbox may take to start, pulling its image included.")
+    image: str | None = about(None, "The image for tasks without one. Unset: python:X.Y-slim, for the host's X.Y.")
+    runtime: str | None = about(None, "A container's OCI runtime, such as `runsc`, or a pod's runtime class.")
+    arguments: list[str] = about([], "Further arguments of `docker run` or `podman run`.")
+    namespace: str | None = about(None, "The namespace for pods. Unset: that of the current Kubernetes context.")
+    node_selector: dict[str, str] = about({}, "Labels of the nodes that may run pods.")
+    requests: dict[str, str] = about({"cpu": "500m", "memory": "1Gi"}, "A pod's resource requests.")
+    limits: dict[str, str] = about({}, "A pod's resource limits. Memory and storage default to over twice ours.")
+    deadline: Count = about(7200, "Seconds after which the cluster ends a pod, whatever became of the run.")
 
 
 class ModelSettings(Section):
@@ -113,10 +127,11 @@ class GrpoSettings(Section):
     num_iterations: Count = about(1, "Passes over each step's episodes.")
     mini_batches: Count = about(1, "Updates in each pass, each on a share of the groups.")
     beta: NonNegative | None = about(None, "Weight of the KL penalty. Unset: 0.04 from an adapter, else 0.")
+    use_bias_correction_kl: bool = about(True, "Weight the KL estimate by the ratio, so that its gradient is unbiased.")
     beta_final: NonNegative | None = about(None, "Beta moves linearly to this by the last step.")
     mask_truncated_completions: bool = about(False, "No loss from episodes that ran out of tokens, turns or time.")
     refill_rounds: Natural = about(0, "How often a step may draw new tasks in place of groups that tied.")
-    patience: Count = about(5, "End the run after this many steps in a row without signal.")
+    patience: Count = about(20, "Fail after this many steps in a row without signal. 5 that all succeed end as solved.")
 
 
 class TrainSettings(Section):
@@ -132,7 +147,9 @@ class TrainSettings(Section):
     weight_decay: NonNegative = about(0.0, "AdamW.")
     max_grad_norm: NonNegative = about(1.0, "0 is no clipping.")
     gradient_checkpointing: bool = about(False, "Less memory for one more forward pass.")
-    micro_batch_tokens: Count | None = about(None, "Tokens in a forward pass. Unset: 768 on a CPU, 8,192 on a GPU.")
+    micro_batch_tokens: Count | None = about(
+        None, "Tokens in a forward pass. Unset: 640 on a CPU, 8,192 on a GPU, or 1.5 times the longest episode."
+    )
     from_run: str | None = about(None, "A run whose stored episodes are the first training data.")
     allow_off_policy: bool = about(False, "Let `train --from-run` use episodes that another policy played.")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,17 @@ class Sandbox(Protocol):
     def start(self, command: Sequence[str], env: Mapping[str, str] | None = None) -> Process: ...
 
     def write(self, files: Mapping[str, bytes]) -> None:
-        """Put files in, making their folders."""
+        """Put files in, making their folders and replacing what is in the way. A full disk raises OSError."""
 
     def read(self, path: str = ".") -> dict[str, bytes]:
-        """The regular files at or under `path`, keyed as `write` takes them. Links are never followed."""
+        """The regular files at or under `path`, keyed as `write` takes them. Links are never followed.
 
-    def close(self) -> None: ...
+        It gives at most 64 MB, leaving out the largest files.
+        """
+
+    def close(self) -> None:
+        """Remove it. Safe from any thread and more than once; a call that it cuts off raises."""
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, *_: object) -> None: ...
