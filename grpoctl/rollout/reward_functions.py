@@ -30,7 +30,7 @@ class RewardFunctions:
             self._worker.close()
 
     def check(self, tasks: Sequence[Task]) -> None:
-        """Refuse tasks that the functions cannot grade. From now on, a task that lacks one of their columns has None."""
+        """Refuse tasks that the functions cannot grade. Any task that lacks one of their columns now has None."""
         if not (self._worker and tasks):
             return
         first = {column: task for task in reversed(tasks) for column in task.data}
@@ -44,7 +44,8 @@ class RewardFunctions:
                 if _column_for(argument, first) is None:
                     raise UsageError(
                         f"The reward {name} needs {argument!r}, which is no column of the tasks "
-                        f"(they have: {', '.join(sorted(first)) or 'none'}). Add the column, or see --reward-arg."
+                        f"(they have: {', '.join(sorted(first)) or 'none'}). Rename a column, or point a built-in "
+                        "reward at one with --reward-arg NAME.column=COLUMN."
                     )
         self._columns |= frozenset(first)
 

@@ -1,0 +1,119 @@
+"""One reply to each prompt of a file, scored by `--reward` alone."""
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from grpoctl import Env, Message, Split, Step, Task, UsageError, content_id, read_rows
+
+from .prompt_rows import messages_of, named_split, task_of
+
+Splits = dict[Split, list[Task]]
+
+
+class Prompts(Env):
+    rewarded = False
+    defaults: ClassVar[Mapping[str, Any]] = {"rollout.max_turns": 1, "rollout.max_new_tokens": 512}
+    cpu_defaults: ClassVar[Mapping[str, Any]] = {"rollout.max_new_tokens": 128}
+
+    def tasks(self, split: Split) -> Sequence[Task]:
+        data, training = self.context.data, self.context.training
+        if data.path is None:
+            raise UsageError("The prompts environment needs a file. Give it with --data FILE.")
+        tasks = _read(data.path)
+        if any(task.data.get("split") is not None for task in tasks):
+            splits: Splits = {"train": [], "val": [], "test": []}
+            for task in tasks:
+                splits[named_split(task)].append(task)
+        elif not training:
+            return _read(data.eval_path) if data.eval_path and split == "val" else tasks
+        else:
+            splits = _by_hash(tasks, 0 if data.eval_path else data.holdout)
+        if data.eval_path:
+            splits["val"] = _read(data.eval_path)
+        splits = _disjoint(splits)
+        if training:
+            if data.holdout == 0 and not data.eval_path:
+                splits["val"], splits["test"] = [], []
+            _check_sizes(splits, data.path, expect_held_out=data.holdout > 0)
+        return splits[split]
+
+    def prompt(self, task: Task) -> list[Message]:
+        return messages_of(task.data["prompt"])
+
+    def reset(self, task: Task) -> list[Message]:
+        return self.prompt(task)
+
+    def step(self, reply: Message) -> Step:
+        return Step(done=True)
+
+
+def _read(path: str) -> list[Task]:
+    """The file's tasks. A repeated row is a task of its own, so its id gains a number."""
+    tasks, repeats = [], []
+    seen: Counter[str] = Counter()
+    for row in read_rows(path):
+        task = task_of(row.data, row.source)
+        seen[task.id] += 1
+        if seen[task.id] > 1:
+            task = replace(task, id=f"{task.id}-{seen[task.id]}")
+            repeats.append(task)
+        tasks.append(task)
+    if repeats:
+        warnings.warn(f"Rows that repeat an earlier one, and so count again: {_some(repeats)}.", stacklevel=1)
+    return tasks
+
+
+def _place(task: Task) -> float:
+    """A number from 0 to 1 that prompts share if they differ only in case, spacing or being a string or a chat."""
+    words = [message.content.casefold().split() for message in messages_of(task.data["prompt"])]
+    return int(content_id(words), 16) / 16**16
+
+
+def _by_hash(tasks: list[Task], share: float) -> Splits:
+    """Fixed cuts, not quantiles, so that adding rows moves no held-out prompt into training."""
+    places = [_place(task) for task in tasks]
+    ordered = sorted(set(places))
+    test_below, val_from = 0.0, 2.0
+    if share and len(ordered) >= 3:  # In a small file the cuts move until each split has a prompt.
+        test_below = min(max(share, ordered[1]), ordered[-2])
+        first_train = next(index for index, place in enumerate(ordered) if place >= test_below)
+        val_from = max(min(1 - share, ordered[-1]), ordered[first_train + 1])
+    splits: Splits = {"train": [], "val": [], "test": []}
+    for task, place in zip(tasks, places, strict=True):
+        splits["test" if place < test_below else "val" if place >= val_from else "train"].append(task)
+    return splits
+
+
+def _disjoint(splits: Splits) -> Splits:
+    """A prompt that was put in several splits stays in the one that is held out most."""
+    kept: Splits = {}
+    taken: set[float] = set()
+    for split in ("test", "val", "train"):
+        placed = [(task, _place(task)) for task in splits[split]]
+        kept[split] = [task for task, place in placed if place not in taken]
+        if dropped := [task for task, place in placed if place in taken]:
+            warnings.warn(
+                f"Left out of {split}, as a held-out row has the same prompt: {_some(dropped)}.", stacklevel=1
+            )
+        taken.update(place for _, place in placed)
+    return kept
+
+
+def _check_sizes(splits: Splits, path: str, expect_held_out: bool) -> None:
+    if not splits["train"]:
+        raise UsageError(
+            f"Every prompt of {path} is held out, by its split column or --eval-data. None is left to train on."
+        )
+    if expect_held_out and (empty := [split for split in splits if not splits[split]]):
+        warnings.warn(
+            f"{path} gives no {' or '.join(empty)} tasks. With 3 or more different prompts and no --eval-data, "
+            "both are held out for you; a split column can also name them.",
+            stacklevel=1,
+        )
+
+
+def _some(tasks: list[Task]) -> str:
+    return ", ".join(str(task.source) for task in tasks[:3]) + (f" and {len(tasks) - 3} more" if tasks[3:] else "")
