@@ -3,30 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from .messages import Message
 from .settings import DataSettings, SandboxSettings
-
-Split = Literal["train", "val", "test"]
-SPLITS: tuple[Split, ...] = ("train", "val", "test")
+from .task import Split as Split
+from .task import Task as Task
 
 ScriptedPolicy = Callable[[list[dict[str, Any]]], str]
-
-
-@dataclass(frozen=True)
-class Task:
-    """One problem. `id` names its content and is the same in every release; `data` must be JSON.
-
-    Reward functions receive each key of `data` as a column. `source` says where a user can find it (`file:line`).
-    """
-
-    id: str
-    data: Mapping[str, Any] = field(default_factory=dict)
-    seed: int = 0
-    difficulty: float | None = None
-    scenario: str | None = None
-    source: str | None = None
 
 
 @dataclass(frozen=True)
@@ -83,6 +67,9 @@ class Env:
 
     rewarded: ClassVar[bool] = True
     """False for an environment that leaves all scoring to `--reward`."""
+
+    reads_data: ClassVar[bool] = False
+    """True for an environment whose tasks come from `context.data.path`, which `--data` sets."""
 
     def tasks(self, split: Split) -> Sequence[Task]:
         """A split's tasks in a fixed order. By default they hold only a seed, and no two splits share one."""

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .env import Split, Task
 from .messages import Message
+from .task import Split, Task
 
 Outcome = Literal["finished", "max_turns", "max_tokens", "timeout", "error"]
 
@@ -28,6 +28,7 @@ class Episode:
     """`reward` is None after an error, and where no reward function applied.
 
     Until `graded`, `reward` and `parts` hold only the environment's share. `group` is the group's place in its pass.
+    `restarts` are the places in `messages` at which the environment began a new context.
     """
 
     task: Task
@@ -45,6 +46,7 @@ class Episode:
     error: str | None = None
     graded: bool = False
     prompt_messages: int = 0
+    restarts: tuple[int, ...] = ()
     seconds: float = 0.0
 
     @property

@@ -1,0 +1,72 @@
+"""Settings as flat layers of dotted keys, which are merged and then checked."""
+
+from collections.abc import Mapping
+from typing import Any, get_origin
+
+from pydantic import ValidationError
+
+from .errors import UsageError, unknown
+from .settings import Settings
+
+Layer = dict[str, Any]
+
+FIELDS = {
+    f"{section}.{name}": field
+    for section, holder in Settings.model_fields.items()
+    for name, field in holder.annotation.model_fields.items()  # type: ignore[union-attr]
+}
+# These hold a user's own keys, which merge one by one: env.args.KEY and reward.args.NAME.KEY.
+OPEN_DEPTH = {"env.args": 3, "reward.args": 4}
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Layer:
+    """Nested tables, dotted keys or a mix of both, as one layer. An unknown key is an error."""
+    layer: Layer = {}
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        parts = key.split(".")
+        setting = ".".join(parts[:2])
+        if isinstance(value, Mapping) and len(parts) < OPEN_DEPTH.get(setting, 2):
+            layer |= flatten(value, f"{key}.")
+        elif setting in FIELDS and len(parts) == OPEN_DEPTH.get(setting, 2):
+            layer[key] = value
+        elif setting in OPEN_DEPTH:
+            raise UsageError(f"{key} is not a setting. Write env.args.KEY=VALUE or reward.args.NAME.KEY=VALUE.")
+        elif elsewhere := [known for known in FIELDS if known.endswith(f".{parts[-1]}")]:
+            raise UsageError(f"Unknown setting {key!r}. Did you mean {' or '.join(map(repr, elsewhere))}?")
+        else:
+            raise unknown("setting", key, FIELDS)
+    return layer
+
+
+def within(layer: Layer, *prefixes: str) -> Layer:
+    """The keys that are, or lie under, one of `prefixes`."""
+    dotted = tuple(f"{prefix}." for prefix in prefixes)
+    return {key: value for key, value in layer.items() if f"{key}.".startswith(dotted)}
+
+
+def without(layer: Layer, *prefixes: str) -> Layer:
+    dropped = within(layer, *prefixes)
+    return {key: value for key, value in layer.items() if key not in dropped}
+
+
+def build(layer: Layer) -> Settings:
+    nested: dict[str, Any] = {}
+    for key, value in layer.items():
+        if key in FIELDS and get_origin(FIELDS[key].annotation) is list and isinstance(value, str | int):
+            value = [item.strip() for item in str(value).split(",") if item.strip()]
+        *tables, name = key.split(".")
+        table = nested
+        for table_name in tables:
+            table = table.setdefault(table_name, {})
+        table[name] = value
+    try:
+        return Settings.model_validate(nested)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"][:2]))
+        raise UsageError(f"{key} cannot be {first['input']!r}: {first['msg'].removeprefix('Input ')}.") from error
+
+
+def changed(settings: Settings, layer: Layer) -> Settings:
+    return build(flatten(settings.model_dump()) | layer)

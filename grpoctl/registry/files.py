@@ -1,0 +1,97 @@
+"""A run's files and folders: written whole or not at all, and indexed by relative path and hash."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from .home import Home
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    run: str
+    kind: str
+    step: int | None
+    sha256: str
+    bytes: int
+
+    def intact(self) -> bool:
+        return self.path.exists() and digest(self.path) == self.sha256
+
+
+@contextmanager
+def storing(home: Home, run: str, kind: str, name: str, step: int | None = None) -> Iterator[Path]:
+    """Yield a temporary path to make a file or folder at. It is then synced, renamed to `name`, and indexed."""
+    final = home.folder(run) / name
+    final.parent.mkdir(parents=True, exist_ok=True)
+    temporary = final.with_name(f".{final.name}.{os.getpid()}.partial")
+    remove(temporary)
+    try:
+        yield temporary
+        for path in [*files_in(temporary), temporary]:
+            _sync(path)
+        row = (final.relative_to(home.path).as_posix(), run, kind, step, digest(temporary), size(temporary))
+        if final.is_dir():
+            remove(final)
+        temporary.replace(final)
+        _sync(final.parent)
+    finally:
+        remove(temporary)
+    with home.transaction() as db:
+        db.execute("INSERT OR REPLACE INTO file_records VALUES (?, ?, ?, ?, ?, ?)", row)
+
+
+def store_plot(home: Home, run: str, name: str, image: bytes) -> Path:
+    with storing(home, run, "plot", name) as path:
+        path.write_bytes(image)
+    return home.folder(run) / name
+
+
+def stored_files(home: Home, run: str, kind: str | None = None) -> list[Stored]:
+    """In the order of their steps."""
+    query = "SELECT * FROM file_records WHERE run = ? AND kind = coalesce(?, kind) ORDER BY step, path"
+    return [Stored(**{**row, "path": home.path / row["path"]}) for row in home.db.execute(query, [run, kind])]
+
+
+def delete_stored(home: Home, stored: Stored) -> None:
+    """The row goes first: a kill in between leaves a stray file for `gc`, never a row without its file."""
+    with home.transaction() as db:
+        db.execute("DELETE FROM file_records WHERE path = ?", [stored.path.relative_to(home.path).as_posix()])
+    remove(stored.path)
+
+
+def files_in(path: Path) -> list[Path]:
+    return sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
+
+
+def size(path: Path) -> int:
+    return sum(file.lstat().st_size for file in files_in(path))
+
+
+def digest(path: Path) -> str:
+    """SHA-256 of a file, or of a folder's names and hashes."""
+    if path.is_dir():
+        listing = "".join(f"{digest(file)}  {file.relative_to(path).as_posix()}\n" for file in files_in(path))
+        return hashlib.sha256(listing.encode()).hexdigest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

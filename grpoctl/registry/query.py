@@ -1,0 +1,34 @@
+"""A user's own SQL, which can only read."""
+
+import sqlite3
+from typing import Any
+
+from ..core.errors import UsageError
+from .home import Home
+from .runs import mark_the_dead
+
+READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
+PRAGMAS = {"integrity_check", "quick_check", "table_info", "table_list", "foreign_key_check"}
+
+
+def query(home: Home, sql: str) -> list[dict[str, Any]]:
+    """Rows as dicts. A repeated column name gets a suffix, so that no value is lost."""
+    mark_the_dead(home)
+    home.db.execute("SELECT 1 FROM json_each('[]'), json_tree('[]')")  # Their first use looks like a write.
+    home.db.set_authorizer(_authorise)
+    try:
+        cursor = home.db.execute(sql)
+        rows = cursor.fetchall()
+    except sqlite3.Error as error:
+        cure = "sql can only read" if "authoriz" in str(error) else "The views are runs, episodes and metrics"
+        raise UsageError(f"The query failed: {error}. {cure}.") from error
+    finally:
+        home.db.set_authorizer(None)
+    given = [column[0] for column in cursor.description or ()]
+    names = [f"{name}:{given[:i].count(name)}" if name in given[:i] else name for i, name in enumerate(given)]
+    return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+def _authorise(action: int, subject: str | None, *_: str | None) -> int:
+    allowed = action in READING or (action == sqlite3.SQLITE_PRAGMA and subject in PRAGMAS)
+    return sqlite3.SQLITE_OK if allowed else sqlite3.SQLITE_DENY

@@ -1,0 +1,155 @@
+"""Runs, and the lock by which a live one is told from a killed one."""
+
+import fcntl
+import json
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from ..core.errors import UsageError, unknown
+from .home import Home, to_json
+
+JSON_COLUMNS = ("settings", "provenance", "result")
+TRAINING_KINDS = ("train", "sft", "dpo")
+
+
+@dataclass(frozen=True)
+class Run:
+    """`parent` is the run that it builds on, and `parent_step` that run's checkpoint if it started from one."""
+
+    id: int
+    name: str
+    kind: str
+    status: str
+    env: str | None
+    model: str | None
+    parent: str | None
+    parent_step: int | None
+    owner: str
+    created_at: str
+    settings: dict[str, Any]
+    provenance: dict[str, Any]
+    result: dict[str, Any] | None
+    error: str | None
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def all_runs(home: Home) -> list[Run]:
+    """Oldest first."""
+    mark_the_dead(home)
+    return [_run(row) for row in home.db.execute("SELECT * FROM run_records ORDER BY id")]
+
+
+def find_run(home: Home, name: str) -> Run | None:
+    mark_the_dead(home)
+    row = home.db.execute("SELECT * FROM run_records WHERE name = ?", [name]).fetchone()
+    return _run(row) if row else None
+
+
+def get_run(home: Home, name: str) -> Run:
+    if run := find_run(home, name):
+        return run
+    raise unknown("run", name, [run.name for run in all_runs(home)])
+
+
+def lineage(home: Home, run: Run) -> list[Run]:
+    """The run and those that it builds on, oldest first."""
+    return [*lineage(home, get_run(home, run.parent)), run] if run.parent else [run]
+
+
+@contextmanager
+def create_run(home: Home, name: str | None, **columns: Any) -> Iterator[Run]:
+    """Add a run, and hold its lock."""
+    if name is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+        raise UsageError(f"{name!r} cannot name a run. Use up to 64 letters, digits, dots, dashes and underscores.")
+    with ExitStack() as held:
+        with home.transaction() as db:
+            taken = {row[0].lower() for row in db.execute("SELECT name FROM run_records")}  # As some disks see it.
+            if name is not None and name.lower() in taken:
+                raise UsageError(f"There is a run named {name}. Choose another --name, or: grpoctl resume {name}")
+            name = name or next(f"run{n}" for n in range(len(taken) + 1, 2 * len(taken) + 2) if f"run{n}" not in taken)
+            held.enter_context(claim(home, name))
+            row = _encoded(columns) | {
+                "name": name,
+                "status": "running",
+                "owner": uuid.uuid4().hex,
+                "created_at": now(),
+            }
+            db.execute(
+                f"INSERT INTO run_records ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", [*row.values()]
+            )
+        yield get_run(home, name)
+
+
+def update_run(home: Home, name: str, **columns: Any) -> Run:
+    row = _encoded(columns)
+    with home.transaction() as db:
+        db.execute(
+            f"UPDATE run_records SET {', '.join(f'{key} = ?' for key in row)} WHERE name = ?", [*row.values(), name]
+        )
+    return get_run(home, name)
+
+
+def discard_if_empty(home: Home, name: str) -> bool:
+    """Forget a run that stored nothing, so that a mistyped command leaves no trace."""
+    with home.transaction() as db:
+        deleted = db.execute(
+            """DELETE FROM run_records WHERE name = :name
+                AND NOT EXISTS (SELECT 1 FROM episode_records WHERE run = :name)
+                AND NOT EXISTS (SELECT 1 FROM metric_records WHERE run = :name)""",
+            {"name": name},
+        ).rowcount
+        if deleted:
+            shutil.rmtree(home.folder(name), ignore_errors=True)
+    return bool(deleted)
+
+
+@contextmanager
+def claim(home: Home, name: str) -> Iterator[None]:
+    """Be the one process that works on a run. The system drops the lock however the process ends."""
+    home.folder(name).mkdir(parents=True, exist_ok=True)
+    with (home.folder(name) / ".lock").open("a") as lock:
+        for _ in range(10):  # A reader holds it for a moment, to see whether the run is live.
+            if _try_lock(lock, fcntl.LOCK_EX):
+                break
+            time.sleep(0.05)
+        else:
+            raise UsageError(f"{name} is running in another process. Wait for it, or stop it first.")
+        yield
+
+
+def mark_the_dead(home: Home) -> None:
+    for (name,) in home.db.execute("SELECT name FROM run_records WHERE status = 'running'").fetchall():
+        home.folder(name).mkdir(parents=True, exist_ok=True)
+        with (home.folder(name) / ".lock").open("a") as lock:
+            if _try_lock(lock, fcntl.LOCK_SH):
+                home.db.execute(
+                    "UPDATE run_records SET status = 'interrupted' WHERE name = ? AND status = 'running'", [name]
+                )
+
+
+def _try_lock(file: Any, mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _encoded(columns: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: to_json(value) if key in JSON_COLUMNS else value for key, value in columns.items()}
+
+
+def _run(row: Any) -> Run:
+    return Run(
+        **{key: json.loads(value or "null") if key in JSON_COLUMNS else value for key, value in dict(row).items()}
+    )
