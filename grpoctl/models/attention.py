@@ -1,0 +1,103 @@
+"""Attention over prefix trees, plugged into stock transformers models through their attention interface."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from .tree import Block, PrefixTree
+
+IMPLEMENTATION = "grpoctl_prefix_tree"
+
+
+class NodeStore:
+    """Tensors [..., nodes, width] that a tree keeps between forward passes, by name. They grow by doubling."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[object, Tensor] = {}
+
+    def append(self, name: object, start: int, new: Tensor) -> Tensor:
+        stop = start + new.shape[-2]
+        kept = self.tensors.get(name)
+        if kept is None or kept.shape[-2] < stop:
+            grown = new.new_empty((*new.shape[:-2], 2 * stop + 128, new.shape[-1]))
+            if kept is not None:
+                grown[..., :start, :] = kept[..., :start, :]
+            kept = self.tensors[name] = grown
+        kept[..., start:stop, :] = new
+        return kept
+
+
+@dataclass
+class Growth:
+    """A tree's nodes from `start` on, as part of one forward pass. The earlier nodes' keys are in `store`."""
+
+    tree: PrefixTree
+    start: int = 0
+    store: NodeStore | None = None
+    blocks: list[Block] = field(init=False)
+    _on_device: list[tuple[slice | Tensor, Tensor | None]] = field(init=False, default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.blocks = self.tree.take_blocks()
+        self.size = len(self.tree) - self.start
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> list[Tensor]:
+        """Tensors [1, heads, nodes, width] in, one [1, queries, heads, width] for each block out."""
+        if self.store is not None:
+            key = self.store.append((layer, "key"), self.start, key)
+            value = self.store.append((layer, "value"), self.start, value)
+        heads, key_heads = query.shape[1], key.shape[1]
+        if not self._on_device:
+            self._on_device = [_to_device(block, heads // key_heads, query) for block in self.blocks]
+        outputs = []
+        for q, (keys, bias) in zip(_split(query, [b.queries for b in self.blocks]), self._on_device, strict=True):
+            k, v = (t[:, :, keys] if isinstance(keys, slice) else t.index_select(2, keys) for t in (key, value))
+            if bias is None:
+                out = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+            else:
+                # The query heads that share a key head become more rows, so its keys are read once and never copied.
+                out = scaled_dot_product_attention(q.reshape(1, key_heads, -1, q.shape[-1]), k, v, bias, scale=scale)
+                out = out.reshape(1, heads, -1, out.shape[-1])
+            outputs.append(out.transpose(1, 2))
+        return outputs
+
+
+def _split(tensor: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    return tensor.split(sizes, dim=2) if len(sizes) > 1 else [tensor]
+
+
+def _to_device(block: Block, repeats: int, like: Tensor) -> tuple[slice | Tensor, Tensor | None]:
+    keys = block.keys if isinstance(block.keys, slice) else torch.from_numpy(block.keys).to(like.device)
+    if block.mask is None:
+        return keys, None
+    mask = torch.from_numpy(block.mask).to(like.device).contiguous()
+    return keys, like.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf).repeat(repeats, 1)
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    growths: Sequence[Growth] | None = None,
+    **kwargs: Any,
+) -> Any:
+    if growths is None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    sizes = [growth.size for growth in growths]
+    outputs = []
+    for growth, q, k, v in zip(growths, _split(query, sizes), _split(key, sizes), _split(value, sizes), strict=True):
+        outputs += growth.attend(module.layer_idx, q, k, v, kwargs.get("scaling"))
+    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)

@@ -1,0 +1,96 @@
+"""The base model: first all that can be known without its weights, then the weights."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import try_to_load_from_cache
+
+from ..core.errors import UsageError, import_extra
+from ..core.progress import log
+from ..core.settings import ModelSettings
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Base:
+    """`revision` is the Hub commit, and None for a folder."""
+
+    name: str
+    revision: str | None
+    config: Any
+    tokenizer: Any
+    stop_ids: frozenset[int]
+
+    @property
+    def context_limit(self) -> int:
+        return int(getattr(self.config.get_text_config(), "max_position_embeddings", None) or 2**20)
+
+
+def describe_base(settings: ModelSettings) -> Base:
+    """Read the configuration and the tokenizer."""
+    transformers.logging.disable_progress_bar()
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    name, revision = settings.name or "", settings.revision
+    source = {"revision": revision, "trust_remote_code": settings.trust_remote_code}
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, **source)
+        if not Path(name).is_dir() and isinstance(
+            cached := try_to_load_from_cache(name, "config.json", None, revision), str
+        ):
+            source["revision"] = revision = Path(cached).parent.name
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **source)
+    except (OSError, ValueError) as error:
+        cure = (
+            "Pass --trust-remote-code." if "trust_remote_code" in str(error) else "Give --model a Hub id or a folder."
+        )
+        raise UsageError(f"Cannot load the model {name!r}: {str(error).strip().splitlines()[0]}\n{cure}") from error
+    if settings.chat_template:
+        tokenizer.chat_template = Path(settings.chat_template).read_text(encoding="utf-8-sig")
+    if not tokenizer.chat_template:
+        raise UsageError(f"{name} has no chat template. Use an instruction-tuned model, or give --chat-template FILE.")
+    try:
+        declared = transformers.GenerationConfig.from_pretrained(name, revision=revision).eos_token_id
+    except OSError:
+        declared = getattr(config.get_text_config(), "eos_token_id", None)
+    stops = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
+    return Base(name, revision, config, tokenizer, frozenset(stops - {None}))
+
+
+def load_weights(base: Base, settings: ModelSettings, folder: Path | None = None, train_all: bool = False) -> Any:
+    """The base, or the fully trained copy of it in `folder`. Weights that will all train are held in fp32."""
+    options: dict[str, Any] = {"dtype": torch.float32 if train_all else DTYPES[settings.dtype]}
+    if settings.load_in_4bit:
+        import_extra("bitsandbytes", "quant")
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=DTYPES[settings.dtype]
+        )
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder or base.name,
+            revision=None if folder else base.revision,
+            trust_remote_code=settings.trust_remote_code,
+            device_map={"": settings.device},
+            output_loading_info=True,
+            **options,
+        )
+    except (OSError, ValueError) as error:
+        raise UsageError(f"Cannot load the weights of {base.name}: {str(error).strip().splitlines()[0]}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise UsageError(f"{base.name} lacks {len(missing)} weights, such as {missing[0]}, which would be random.")
+    if settings.load_in_4bit:
+        _settle_quantised(model)
+    return model.eval().requires_grad_(False)
+
+
+def _settle_quantised(model: Any) -> None:
+    layers = [layer for layer in model.modules() if type(layer).__name__ == "Linear4bit"]
+    for layer in layers:
+        # On some CPUs bitsandbytes repacks a layer at its first inference, into a form that cannot be trained through.
+        layer.support_avx512bf16_for_cpu = False
+    share = sum(layer.in_features * layer.out_features for layer in layers) / model.num_parameters()
+    log.info(f"{share:.0%} of the weights are quantised to NF4. Embeddings and fused experts never are.")

@@ -1,0 +1,34 @@
+"""Log-probs of chosen tokens, without ever holding the logits of more than a few positions."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+CHUNK_LOGITS = 2**23
+
+
+def chosen_logprobs(
+    head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, temperature: float, vocab: int, frozen: bool
+) -> Tensor:
+    """hidden [n, width] and targets [n] give log-probs [n]. `frozen` says that `head` has nothing to train."""
+
+    def compute(rows: Tensor, tokens: Tensor) -> Tensor:
+        logits = head(rows) if temperature == 1 else head(rows) / temperature
+        return -torch.nn.functional.cross_entropy(logits, tokens, reduction="none")
+
+    def linearised(rows: Tensor, tokens: Tensor) -> Tensor:
+        # A log-prob depends on its own row alone, so its slope can be taken now and the logits need no second pass.
+        leaf = rows.detach().requires_grad_()
+        values = compute(leaf, tokens)
+        (slope,) = torch.autograd.grad(values.sum(), leaf)
+        return values.detach() + ((rows - leaf.detach()).float() * slope).sum(-1)
+
+    size = max(1, CHUNK_LOGITS // vocab)
+    chunks = zip(hidden.split(size), targets.split(size), strict=True)
+    if not torch.is_grad_enabled():
+        return torch.cat([compute(*chunk) for chunk in chunks])
+    if frozen:
+        return torch.cat([linearised(*chunk) for chunk in chunks])
+    return torch.cat([checkpoint(compute, *chunk, use_reentrant=False) for chunk in chunks])

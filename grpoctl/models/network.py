@@ -1,0 +1,139 @@
+"""A loaded language model's forward passes: over prefix trees where that proves right, else row by row."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.errors import UsageError
+from ..core.progress import log
+from .attention import IMPLEMENTATION, Growth
+from .logprobs import chosen_logprobs
+from .tree import PrefixTree
+
+Row = tuple[Sequence[int], Sequence[int]]
+"""Token ids, and the positions in them whose log-probs are wanted."""
+
+
+class Network:
+    """`model` is the transformers model, with any adapters injected. `dtype` is the precision to compute in."""
+
+    def __init__(self, model: Any, dtype: torch.dtype, share_prefixes: bool = True) -> None:
+        self.model = model
+        self.dtype = dtype
+        self.device: torch.device = model.device
+        self.config = model.config.get_text_config()
+        self.tokens_computed = 0
+        self._check_head()
+        obstacle = self._try_trees() if share_prefixes else None
+        if obstacle:
+            log.info(f"Prefixes are not shared, because {obstacle}. Taking the plain path.")
+        self.shares_prefixes = share_prefixes and not obstacle
+
+    def precision(self) -> AbstractContextManager[Any]:
+        # Only weights that all train are held in fp32 and computed in less. The cast cache would outlive a swap.
+        return torch.autocast(self.device.type, self.dtype, self.dtype != self.model.dtype, cache_enabled=False)
+
+    def tensor(self, values: Any) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.device)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[n, width] -> [n, vocabulary] in fp32, as the model's own forward pass would end."""
+        with self.precision():
+            logits: Tensor = self.model.get_output_embeddings()(hidden).float()
+        if scale := getattr(self.config, "logit_scale", None):
+            logits = logits * scale
+        if divisor := getattr(self.config, "logits_scaling", None):
+            logits = logits / divisor
+        if cap := getattr(self.config, "final_logit_softcapping", None):
+            logits = torch.tanh(logits / cap) * cap
+        return logits
+
+    def forward(self, ids: Tensor, **inputs: Any) -> Any:
+        self.tokens_computed += ids.numel()
+        with self.precision():
+            return self.model.base_model(input_ids=ids, **inputs)
+
+    def grow(self, growths: Sequence[Growth]) -> Tensor:
+        """The hidden states [nodes, width] of the trees' new nodes, from one forward pass."""
+        output = self.forward(
+            self.tensor([[token for growth in growths for token in growth.tree.tokens[growth.start :]]]),
+            position_ids=self.tensor([[depth for growth in growths for depth in growth.tree.depths[growth.start :]]]),
+            attention_mask=torch.ones((1, 1, 1, 1), dtype=torch.bool, device=self.device),  # Any 4D mask: build none.
+            use_cache=False,
+            growths=growths,
+        )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def logprobs(self, rows: Sequence[Row], temperature: float = 1.0) -> Tensor:
+        """The wanted log-probs of all rows, end to end."""
+        hidden, nodes = self._packed(rows) if self.shares_prefixes else self._padded(rows)
+        # Position p is predicted from position p - 1: the prompt's last node predicts every member's first token.
+        wanted = [(path[p - 1], ids[p]) for path, (ids, positions) in zip(nodes, rows, strict=True) for p in positions]
+        distinct = {pair: index for index, pair in enumerate(dict.fromkeys(wanted))}
+        sources, targets = self.tensor(list(distinct)).T
+        frozen = not any(weight.requires_grad for weight in self.model.get_output_embeddings().parameters())
+        values = chosen_logprobs(self.logits, hidden[sources], targets, temperature, self.config.vocab_size, frozen)
+        return values[self.tensor([distinct[pair] for pair in wanted])]
+
+    def _packed(self, rows: Sequence[Row]) -> tuple[Tensor, Sequence[Sequence[int]]]:
+        tree = PrefixTree()
+        paths: list[list[int]] = [[] for _ in rows]
+        for path, (ids, _) in zip(paths, rows, strict=True):
+            tree.extend(path, ids[:-1])
+        return self.grow([Growth(tree)]), paths
+
+    def _padded(self, rows: Sequence[Row]) -> tuple[Tensor, Sequence[Sequence[int]]]:
+        # Padding on the right needs no mask: no causal layer, recurrent ones included, looks ahead.
+        width = max(len(ids) for ids, _ in rows) - 1
+        padded = self.tensor([[*ids[:-1], *[0] * (width + 1 - len(ids))] for ids, _ in rows])
+        hidden = self.forward(padded, use_cache=False).last_hidden_state
+        return hidden.flatten(0, 1), [range(row * width, (row + 1) * width) for row in range(len(rows))]
+
+    def _probe(self) -> list[list[int]]:
+        ids = torch.randint(self.config.vocab_size, (20,), generator=torch.Generator().manual_seed(0)).tolist()
+        return [ids[:12], ids[:5] + ids[12:17], ids[17:]]
+
+    def _agree(self, ours: Tensor, stock: Tensor) -> bool:
+        tolerance = 1e-3 if self.dtype == torch.float32 else 5e-2
+        return bool((ours - stock).float().norm() <= tolerance * stock.float().norm())
+
+    @torch.no_grad()
+    def _check_head(self) -> None:
+        ids = self.tensor([self._probe()[-1]])
+        with self.precision():
+            stock = self.model(input_ids=ids, use_cache=False).logits
+        if not stock.isfinite().all():
+            raise UsageError(
+                "The model gives logits that are not finite. Check its weights, or --set model.dtype=fp32."
+            )
+        if not self._agree(self.logits(self.forward(ids, use_cache=False).last_hidden_state), stock):
+            raise UsageError(f"{type(self.model).__name__} computes its logits in a way that grpoctl cannot follow.")
+
+    @torch.no_grad()
+    def _try_trees(self) -> str | None:
+        """Switch to tree attention and compare it with the stock forward pass. Returns what stood in the way."""
+        kinds = set(getattr(self.config, "layer_types", None) or [])
+        if kinds - {"full_attention"}:
+            return f"the model has {', '.join(sorted(kinds - {'full_attention'}))} layers"
+        if not kinds and getattr(self.config, "sliding_window", None):
+            return "the model has sliding_attention layers"
+        if self.config._attn_implementation != "sdpa":
+            return "the model has an attention of its own"
+        rows: list[Row] = [(ids, []) for ids in self._probe()]
+        stock, stock_nodes = self._padded(rows)
+        try:
+            self.model.set_attn_implementation(IMPLEMENTATION)
+            ours, paths = self._packed(rows)
+            pairs = [pair for both in zip(paths, stock_nodes, strict=True) for pair in zip(*both, strict=False)]
+            our_nodes, their_nodes = self.tensor(pairs).T
+            if self._agree(ours[our_nodes], stock[their_nodes]):
+                return None
+            obstacle = "tree attention did not match the model's own forward pass"
+        except Exception as error:  # Any architecture may object in any way.
+            obstacle = f"tree attention failed on this model ({type(error).__name__}: {error})"
+        self.model.set_attn_implementation("sdpa")
+        return obstacle

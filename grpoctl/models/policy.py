@@ -1,0 +1,86 @@
+"""The policy: a base model with its adapters, what of it trains, and the frozen reference that it started as."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ..core.settings import LoraSettings, ModelSettings
+from .adapters import attach, save_adapter
+from .base import DTYPES, Base, load_weights
+from .network import Network
+
+
+class Policy:
+    """`start` is a folder with an adapter or with all weights. `lora` says what trains; None is for playing only."""
+
+    def __init__(
+        self,
+        base: Base,
+        settings: ModelSettings,
+        start: Path | None = None,
+        lora: LoraSettings | None = None,
+        seed: int = 0,
+    ) -> None:
+        self.base = base
+        adapter = start if start and (start / "adapter_config.json").exists() else None
+        train_all = lora is not None and not lora.enabled
+        model = load_weights(base, settings, None if adapter else start, train_all)
+        torch.manual_seed(seed)
+        self.peft: Any = None
+        if train_all:
+            model.requires_grad_(True)
+        elif adapter or lora:
+            self.peft = attach(model, adapter, lora).eval()
+        self.network = Network(model, DTYPES[settings.dtype], settings.share_prefixes)
+        self.trainable: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._starts_as_base = self.peft is not None and adapter is None
+        self._start = {name: p.detach().to("cpu", copy=True) for name, p in self.trainable.items()}
+
+    def enable_gradient_checkpointing(self) -> None:
+        self.network.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Turn on checkpointing and LoRA dropout alone. The base's own dropout would part learner from sampler."""
+        for name, module in self.network.model.named_modules():
+            module.training = isinstance(module, GradientCheckpointingLayer) or ".lora_dropout" in name
+        try:
+            yield
+        finally:
+            self.network.model.eval()
+
+    @contextmanager
+    def reference(self) -> Iterator[None]:
+        """Be the starting policy for a while, without gradients."""
+        with torch.no_grad(), self.peft.disable_adapter() if self._starts_as_base else self._as_at_start():
+            yield
+
+    @contextmanager
+    def _as_at_start(self) -> Iterator[None]:
+        current = {name: parameter.data for name, parameter in self.trainable.items()}
+        try:
+            for name, parameter in self.trainable.items():
+                parameter.data = self._start[name].to(parameter.device)
+            yield
+        finally:
+            for name, parameter in self.trainable.items():
+                parameter.data = current[name]
+
+    @torch.no_grad()
+    def assign(self, weights: Mapping[str, Tensor] | None = None) -> None:
+        """Overwrite what trains, by default with its starting values."""
+        for name, parameter in self.trainable.items():
+            parameter.copy_((self._start if weights is None else weights)[name])
+
+    def save(self, folder: Path) -> None:
+        """Write one adapter for stock PEFT or, where all weights train, a model for stock transformers."""
+        if self.peft is not None:
+            save_adapter(self.peft, self.base, folder)
+        else:
+            self.network.model.save_pretrained(folder)
+            self.base.tokenizer.save_pretrained(folder)

@@ -1,0 +1,100 @@
+"""A prefix tree of tokens, in which each distinct prefix is one node, and the attention that its nodes need."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+# A dense mask over a whole group costs the square of its length, so attention goes block by block: short branches
+# share a block, to save calls, and long ones are cut up, to bound the mask and skip most of its empty half.
+MERGE_UP_TO = 128
+CUT_AT = 256
+
+
+@dataclass(frozen=True)
+class Branch:
+    """The nodes `start` to `stop`, each the child of the one before, below `ancestors`."""
+
+    ancestors: NDArray[np.int64]
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Block:
+    """The next `queries` nodes attend to the nodes `keys` where `mask` [queries, keys] is set. No mask: causally."""
+
+    queries: int
+    keys: slice | NDArray[np.int64]
+    mask: NDArray[np.bool_] | None
+
+
+class PrefixTree:
+    """Nodes are numbered in the order they were added, so a parent comes before its children."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.depths: list[int] = []
+        self._children: dict[tuple[int, int], int] = {}
+        self._fresh: list[Branch] = []
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def find(self, ids: Sequence[int], below: int = -1) -> list[int]:
+        """The nodes of the longest prefix of `ids` that the tree holds."""
+        nodes = []
+        for token in ids:
+            below = self._children.get((below, token), -1)
+            if below < 0:
+                break
+            nodes.append(below)
+        return nodes
+
+    def extend(self, path: list[int], ids: Sequence[int]) -> None:
+        """Lengthen `path`, in place, by the nodes of `ids`, adding those that are new."""
+        known = self.find(ids, path[-1] if path else -1)
+        path += known
+        if new := ids[len(known) :]:
+            self._fresh.append(Branch(np.array(path, dtype=np.int64), len(self), len(self) + len(new)))
+        for token in new:
+            node = self._children[path[-1] if path else -1, token] = len(self)
+            self.tokens.append(token)
+            self.depths.append(len(path))
+            path.append(node)
+
+    def take_blocks(self) -> list[Block]:
+        """The attention of the nodes added since the last call, in their order."""
+        runs: list[list[Branch]] = []
+        for branch in (piece for whole in self._fresh for piece in _cut(whole)):
+            if runs and branch.stop - runs[-1][0].start <= MERGE_UP_TO:
+                runs[-1].append(branch)
+            else:
+                runs.append([branch])
+        self._fresh = []
+        return [_block(run) for run in runs]
+
+
+def _cut(branch: Branch) -> Iterator[Branch]:
+    if not len(branch.ancestors):
+        yield branch
+        return
+    for start in range(branch.start, branch.stop, CUT_AT):
+        ancestors = np.concatenate([branch.ancestors, np.arange(branch.start, start)])
+        yield Branch(ancestors, start, min(start + CUT_AT, branch.stop))
+
+
+def _block(branches: list[Branch]) -> Block:
+    first, stop = branches[0].start, branches[-1].stop
+    if len(branches) == 1 and not len(branches[0].ancestors):
+        return Block(stop - first, slice(first, stop), None)
+    mask = np.zeros((stop - first, stop), dtype=bool)
+    for branch in branches:
+        rows = mask[branch.start - first : branch.stop - first]
+        rows[:, branch.ancestors] = True
+        rows[:, branch.start : branch.stop] = np.tri(len(rows), dtype=bool)
+    keys = np.flatnonzero(mask.any(axis=0))
+    if len(keys) > 0.7 * stop:  # Reading a few keys in vain is cheaper than copying the rest.
+        return Block(stop - first, slice(0, stop), mask)
+    return Block(stop - first, keys, mask[:, keys])
