@@ -1,0 +1,154 @@
+"""Plays many episodes side by side.
+
+Each episode is plain sequential code on a thread of its own. The calling thread runs the sampler and is the only
+one to see finished episodes, so torch and the registry each stay on one thread, and Ctrl-C lands in one place.
+"""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+
+from ..core.env import Env
+from ..core.episode import Episode
+from ..core.seeds import derive_seed
+from ..core.settings import RolloutSettings
+from .play import Cancelled, Play
+from .players import Model, ModelPlayer, Player, Script, ScriptedPlayer
+from .sampler import Request
+
+# How long the sampler waits for environments, so that episodes with quick ones stay in one batch.
+GATHER_SECONDS = 0.05
+POLL_SECONDS = 0.2
+CLOSE_SECONDS = 2.0
+
+
+@dataclass(eq=False)
+class Seat:
+    """An episode in play."""
+
+    play: Play
+    attempt: int
+    thread: threading.Thread = field(init=False)
+    answers: queue.SimpleQueue[bool] = field(default_factory=queue.SimpleQueue)
+    stream: object = None
+
+
+class Engine:
+    """One pass of a policy over some episodes."""
+
+    def __init__(self, make_env: Callable[[], Env], policy: Model | Script, limits: RolloutSettings, seed: int) -> None:
+        self._make_env, self._policy, self._limits, self._seed = make_env, policy, limits, seed
+        self._sampler = policy.sampler if isinstance(policy, Model) else None
+        self._events: queue.SimpleQueue[tuple[Seat, Request | Episode | BaseException]] = queue.SimpleQueue()
+        self._seats: set[Seat] = set()
+        self._sampling: dict[Request, Seat] = {}
+        self._gather_until = 0.0
+
+    def play(self, blanks: Iterable[Episode]) -> Generator[Episode | None, None, None]:
+        """Yield each episode as it ends, and None between times, so that the caller can see to other things."""
+        waiting = iter(blanks)
+        with ExitStack() as cleanup:
+            cleanup.callback(self._cancel)
+            serving = False
+            while True:
+                while len(self._seats) < self._limits.max_concurrency and (blank := next(waiting, None)):
+                    self._start(blank)
+                if not self._seats:
+                    return
+                if (event := self._next_event()) is not None:
+                    yield self._handle(*event)
+                    continue
+                if self._sampler and self._sampling:
+                    if not serving:
+                        cleanup.enter_context(self._sampler.serving())
+                        serving = True
+                    self._answer(self._sampler.advance())
+                self._give_up_on_the_stuck()
+                yield None
+
+    def _start(self, blank: Episode, attempt: int = 0) -> None:
+        seat = Seat(Play(blank, self._limits), attempt)
+        seat.thread = threading.Thread(target=self._work, args=(seat,), daemon=True)
+        self._seats.add(seat)
+        seat.thread.start()
+        self._gather_until = time.monotonic() + GATHER_SECONDS
+
+    def _work(self, seat: Seat) -> None:
+        try:
+            self._events.put((seat, seat.play.run(self._make_env, partial(self._player, seat))))
+        except BaseException as error:
+            self._events.put((seat, error))
+
+    def _player(self, seat: Seat, env: Env) -> Player:
+        if not isinstance(self._policy, Model):
+            return ScriptedPlayer(partial(seat.play.call, self._policy, env))
+
+        def sample(request: Request) -> None:
+            self._events.put((seat, request))
+            if not seat.answers.get():
+                raise Cancelled
+
+        blank = seat.play.blank
+        return ModelPlayer(self._policy, derive_seed(self._seed, blank.step, blank.task.id, blank.sample), sample)
+
+    def _next_event(self) -> tuple[Seat, Request | Episode | BaseException] | None:
+        if not self._sampling:
+            patience = POLL_SECONDS
+        else:
+            patience = self._gather_until - time.monotonic() if len(self._sampling) < len(self._seats) else 0
+        try:
+            return self._events.get(timeout=max(patience, 0))
+        except queue.Empty:
+            return None
+
+    def _handle(self, seat: Seat, event: Request | Episode | BaseException) -> Episode | None:
+        if seat not in self._seats:
+            return None
+        if isinstance(event, BaseException):
+            raise event
+        stream = event.stream if isinstance(event, Request) else None
+        if self._sampler and seat.stream not in (None, stream):
+            self._sampler.release(seat.stream)
+        if isinstance(event, Request):
+            assert self._sampler is not None
+            seat.stream, self._sampling[event] = stream, seat
+            self._sampler.submit(event)
+            return None
+        self._dismiss(seat)
+        if event.outcome == "error" and seat.attempt < self._limits.retries:
+            self._start(seat.play.blank, seat.attempt + 1)
+            return None
+        return event
+
+    def _answer(self, finished: list[Request]) -> None:
+        for request in finished:
+            self._sampling.pop(request).answers.put(True)
+            self._gather_until = time.monotonic() + GATHER_SECONDS
+
+    def _give_up_on_the_stuck(self) -> None:
+        limit = self._limits.turn_timeout
+        for seat in self._seats:
+            if (since := seat.play.called_at) is not None and time.monotonic() - since > limit:
+                seat.play.called_at = None
+                # A thread cannot be killed. Closing its environment from another frees what it holds.
+                threading.Thread(target=seat.play.close, daemon=True).start()
+                error = f"TimeoutError: the environment did not answer within {limit:g} s (rollout.turn_timeout)"
+                self._events.put((seat, seat.play.failed(error)))
+
+    def _dismiss(self, seat: Seat) -> None:
+        self._seats.remove(seat)
+        seat.play.cancelled = True
+        seat.answers.put(False)
+
+    def _cancel(self) -> None:
+        seats = list(self._seats)
+        for seat in seats:
+            self._dismiss(seat)
+        deadline = time.monotonic() + CLOSE_SECONDS
+        for seat in seats:
+            if seat.thread.is_alive():
+                seat.thread.join(max(deadline - time.monotonic(), 0))

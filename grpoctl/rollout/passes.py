@@ -1,0 +1,105 @@
+"""A pass: groups of episodes, of which only those not yet in the registry are played and graded."""
+
+import queue
+import threading
+import warnings
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+from ..core.episode import Episode
+from ..core.task import Split, Task
+from ..registry.episodes import EpisodeStore
+from .engine import Engine
+from .reward_functions import RewardFunctions
+
+
+@dataclass(frozen=True)
+class Group:
+    """The episodes `samples` of one task, at place `index` in their pass."""
+
+    index: int
+    task: Task
+    samples: range
+
+
+@dataclass(frozen=True)
+class Grading:
+    """The reward functions, if the run has any, and what they are told."""
+
+    functions: RewardFunctions | None
+    retries: int
+    max_steps: int
+
+
+class Pass:
+    def __init__(self, store: EpisodeStore, step: int, split: Split, grading: Grading) -> None:
+        self._store, self._step, self._split, self._grading = store, step, split, grading
+        self._open: dict[int, tuple[int, list[Episode]]] = {}
+        self._graded: queue.SimpleQueue[tuple[list[Episode], list[Episode]] | BaseException] = queue.SimpleQueue()
+        self._grading_now = 0
+
+    def run(self, groups: Sequence[Group], engine: Engine) -> Generator[list[Episode], None, None]:
+        """Yield each group once it is stored and graded, in the order in which they end."""
+        with closing(engine.play(self._blanks(groups))) as playing:
+            for episode in playing:
+                if episode is not None:
+                    episode = replace(episode, graded=episode.graded or self._grading.functions is None)
+                    self._store.add(episode)
+                    self._note(episode)
+                while not self._graded.empty():
+                    yield self._next_graded()
+        while self._grading_now:
+            yield self._next_graded()
+
+    def _blanks(self, groups: Sequence[Group]) -> Iterator[Episode]:
+        for group in groups:
+            self._open[group.index] = len(group.samples), []
+            stored = {episode.sample: episode for episode in self._store.read(self._step, self._split, group.task.id)}
+            for sample in group.samples:
+                if sample in stored:
+                    self._note(replace(stored[sample], task=group.task, group=group.index))
+                else:
+                    yield Episode(group.task, self._step, self._split, group.index, sample)
+
+    def _note(self, episode: Episode) -> None:
+        size, members = self._open[episode.group]
+        members.append(episode)
+        if len(members) < size:
+            return
+        del self._open[episode.group]
+        members.sort(key=lambda member: member.sample)
+        _check_same_start(members)
+        self._grading_now += 1
+        if all(member.graded for member in members):
+            self._graded.put((members, []))
+        else:
+            threading.Thread(target=self._grade, args=(members,), daemon=True).start()
+
+    def _grade(self, members: list[Episode]) -> None:
+        assert self._grading.functions is not None
+        try:
+            ungraded = [member for member in members if not member.graded]
+            graded = self._grading.functions.grade(ungraded, self._grading.retries, self._grading.max_steps)
+            self._graded.put(([member for member in members if member.graded], graded))
+        except BaseException as error:
+            self._graded.put(error)
+
+    def _next_graded(self) -> list[Episode]:
+        result = self._graded.get()
+        if isinstance(result, BaseException):
+            raise result
+        self._grading_now -= 1
+        earlier, graded = result
+        self._store.grade(graded)
+        return sorted(earlier + graded, key=lambda member: member.sample)
+
+
+def _check_same_start(members: Sequence[Episode]) -> None:
+    prompts = [member.messages[: member.prompt_messages] for member in members if member.prompt_messages]
+    if any(prompt != prompts[0] for prompt in prompts):
+        warnings.warn(
+            "reset() gave different prompts for one task, so a group's rewards are not comparable. "
+            "Draw all randomness from random.Random(task.seed).",
+            stacklevel=1,
+        )

@@ -1,0 +1,137 @@
+"""One episode, from reset to close."""
+
+import math
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from ..core.env import Env, Step
+from ..core.episode import Episode, Outcome, Turn
+from ..core.errors import UsageError
+from ..core.messages import Message
+from ..core.progress import log
+from ..core.settings import RolloutSettings
+from .players import Player
+
+T = TypeVar("T")
+
+
+class Cancelled(BaseException):
+    """Unwinds an episode that is no longer wanted."""
+
+
+class Play:
+    """Fills in `blank`, an episode that so far has only its task and its place."""
+
+    def __init__(self, blank: Episode, limits: RolloutSettings) -> None:
+        self.blank, self.limits = blank, limits
+        self.env: Env | None = None
+        self.called_at: float | None = None
+        self.cancelled = False
+        self._messages: list[Message] = []
+        self._turns: list[Turn] = []
+        self._steps: list[Step] = []
+        self._restarts: list[int] = []
+        self._prompt_messages = 0
+        self._began = time.monotonic()
+
+    def run(self, make_env: Callable[[], Env], make_player: Callable[[Env], Player]) -> Episode:
+        """Any failure but the user's own mistake comes back as an episode with outcome `error`."""
+        try:
+            self.env = env = self.call(make_env)
+            return self._scored(self._converse(env, make_player(env)), env.rewarded)
+        except UsageError:
+            raise
+        except (Exception, SystemExit):
+            return self.failed(traceback.format_exc())
+        finally:
+            self.close()
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Run someone else's code, in sight of the engine's watch for calls that never return."""
+        self.called_at = time.monotonic()
+        try:
+            return function(*args)
+        finally:
+            self.called_at = None
+
+    def close(self) -> None:
+        env, self.env = self.env, None
+        try:
+            if env is not None:
+                self.call(env.close)
+        except Exception as error:  # The episode is over and its score stands.
+            log.warning(f"The environment's close() failed: {error!r}")
+
+    def failed(self, error: str) -> Episode:
+        return replace(self._transcript(), outcome="error", error=error, graded=True)
+
+    def _converse(self, env: Env, player: Player) -> Outcome:
+        shown, restart = _messages(self.call(env.reset, self.blank.task), "reset()"), True
+        if not shown:
+            raise ValueError("reset() returned no messages")
+        self._messages += shown
+        self._prompt_messages = len(shown)
+        outcome: Outcome = "max_turns"
+        for turn in range(self.limits.max_turns):
+            if self.cancelled:
+                raise Cancelled
+            if turn and time.monotonic() - self._began > (self.limits.episode_timeout or math.inf):
+                outcome = "timeout"
+                break
+            if (reply := player.reply(shown, restart)) is None:
+                outcome = "max_tokens"
+                break
+            self._messages.append(Message("assistant", reply.text))
+            self._turns += [reply.turn] if reply.turn else []
+            step = self._take(self.call(env.step, self._messages[-1]), "step()")
+            if step.done:
+                return "max_tokens" if reply.cut_off else "finished"
+            shown, restart = step.messages, step.restart
+        self._take(self.call(env.stop), "stop()")
+        return outcome
+
+    def _take(self, step: object, source: str) -> Step:
+        if not isinstance(step, Step):
+            raise TypeError(f"{source} must return a grpoctl.Step, not {step!r:.100}")
+        for name, value in {**step.parts, "reward": step.reward}.items():
+            if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
+                raise ValueError(f"{source} gave {value!r} as {name}, which is not a finite number")
+        step = replace(step, messages=_messages(step.messages, source))
+        self._restarts += [len(self._messages)] if step.restart else []
+        self._messages += step.messages
+        self._steps.append(step)
+        return step
+
+    def _transcript(self) -> Episode:
+        return replace(
+            self.blank,
+            messages=tuple(self._messages),
+            turns=tuple(self._turns),
+            prompt_messages=self._prompt_messages,
+            restarts=tuple(self._restarts),
+            info={key: value for step in self._steps for key, value in step.info.items()},
+            seconds=time.monotonic() - self._began,
+        )
+
+    def _scored(self, outcome: Outcome, rewarded: bool) -> Episode:
+        parts: Counter[str] = Counter()
+        for step in self._steps:
+            parts.update({name: float(value) for name, value in step.parts.items()})
+        verdicts = [bool(step.success) for step in self._steps if step.success is not None]
+        return replace(
+            self._transcript(),
+            outcome=outcome,
+            reward=math.fsum(step.reward for step in self._steps) if rewarded else None,
+            parts=dict(parts),
+            success=verdicts[-1] if verdicts else None,
+        )
+
+
+def _messages(value: Sequence[Message], source: str) -> list[Message]:
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"{source} must give a list of messages, not {value!r:.100}")
+    return [Message.of(item) for item in value]

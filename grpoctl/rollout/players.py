@@ -1,0 +1,95 @@
+"""Who replies in an episode: a model, with its token bookkeeping, or a script."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from ..core.env import Env
+from ..core.episode import Turn
+from ..core.errors import UsageError, unknown
+from ..core.messages import Message
+from ..core.seeds import derive_seed
+from ..inputs.plugins import find_function
+from .sampler import Decoding, Request, Sampler
+
+if TYPE_CHECKING:
+    from .chat import Chat
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    turn: Turn | None = None
+    cut_off: bool = False
+
+
+class Player(Protocol):
+    """Plays one episode."""
+
+    def reply(self, shown: Sequence[Message], restart: bool) -> Reply | None:
+        """Answer the messages shown since the last reply, or since `restart`. None: they overflow the context."""
+
+
+@dataclass(frozen=True)
+class Model:
+    """A policy that samples tokens, and how it is to sample them."""
+
+    chat: "Chat"
+    sampler: Sampler
+    decoding: Decoding
+    max_new_tokens: int
+
+
+Script = Callable[[Env, Sequence[Message]], str]
+
+
+class ModelPlayer:
+    def __init__(self, model: Model, seed: int, sample: Callable[[Request], None]) -> None:
+        self._model, self._seed, self._sample = model, seed, sample
+        self._stream = object()
+        self._context: list[int] = []
+        self._turns = 0
+
+    def reply(self, shown: Sequence[Message], restart: bool) -> Reply | None:
+        chat = self._model.chat
+        if restart:
+            self._stream, self._context = object(), []
+        added = chat.prompt(shown) if restart else chat.continuation(self._context, shown)
+        self._context += added
+        room = min(self._model.max_new_tokens, chat.max_context - len(self._context))
+        if room < 1:
+            return None
+        self._turns += 1
+        seed = derive_seed(self._seed, self._turns)
+        request = Request(self._stream, tuple(self._context), room, seed, self._model.decoding)
+        self._sample(request)
+        self._context += request.ids
+        turn = Turn(tuple(added), tuple(request.ids), tuple(request.logprobs), restart)
+        return Reply(chat.text(request.ids), turn, cut_off=request.ids[-1] not in request.decoding.stop_ids)
+
+
+class ScriptedPlayer:
+    def __init__(self, script: Callable[[Sequence[Message]], str]) -> None:
+        self._script = script
+        self._context: list[Message] = []
+
+    def reply(self, shown: Sequence[Message], restart: bool) -> Reply:
+        self._context = [*([] if restart else self._context), *shown]
+        text = self._script(self._context)
+        if not isinstance(text, str):
+            raise TypeError(f"a scripted policy must return a string, not {text!r:.100}")
+        self._context.append(Message("assistant", text))
+        return Reply(text)
+
+
+def find_script(name: str, env_class: type[Env]) -> Script:
+    """The policy that `--policy` names."""
+    if name == "expert":
+        if env_class.expert is Env.expert:
+            raise UsageError(f"{env_class.__name__} has no expert. Define expert(), or use --policy FILE.py:FUNCTION.")
+        return lambda env, _: env.expert()
+    known = {"noop": lambda _: "", **env_class.policies}
+    if name not in known and ".py" not in name:
+        raise unknown("policy", name, [*known, "expert", "FILE.py:FUNCTION"])
+    function = known.get(name) or find_function(name)
+    return lambda _, messages: function([message.to_dict() for message in messages])
