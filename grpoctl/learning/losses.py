@@ -1,0 +1,56 @@
+"""The objectives, for one episode at a time. Every tensor is [tokens]: that episode's sampled tokens."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..core.settings import GrpoSettings
+
+MAX_LOG_RATIO = 20.0
+CISPO_CAP = 5.0
+
+
+def ratio(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+
+
+def policy_loss(logprobs: Tensor, old: Tensor, advantage: float, settings: GrpoSettings) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and whether it was clipped.
+
+    PPO's clipped surrogate with DAPO's two bounds (Yu et al. 2025), on token or sequence ratios (GSPO, Zheng et al.
+    2025), or CISPO's clipped weight (MiniMax 2025).
+    """
+    log_ratio = logprobs - old
+    if settings.importance_sampling_level == "sequence":
+        log_ratio = log_ratio.mean().expand_as(logprobs)
+    weight = ratio(log_ratio)
+    if settings.loss_type == "cispo":
+        capped = weight.detach().clamp(max=settings.epsilon_high or CISPO_CAP)
+        return -capped * advantage * logprobs, capped < weight
+    clipped = weight.clamp(1 - settings.epsilon, 1 + (settings.epsilon_high or settings.epsilon))
+    capped = weight if settings.delta is None else weight.clamp(max=settings.delta)
+    objective = torch.min(capped * advantage, clipped * advantage)
+    return -objective, objective != weight * advantage
+
+
+def sampler_correction(old: Tensor, sampled: Tensor, cap: float) -> Tensor:
+    """Truncated importance sampling (Yao et al. 2025): the learner's probability over the sampler's."""
+    return ratio(old - sampled).clamp(max=cap)
+
+
+def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
+    """Schulman's k3 estimator of KL(policy || reference)."""
+    log_ratio = (reference - logprobs).clamp(max=MAX_LOG_RATIO)
+    return log_ratio.expm1() - log_ratio
+
+
+def token_weights(lengths: Sequence[int], loss_type: str, max_length: int) -> list[float]:
+    """What a token of each episode counts for in an update. A masked episode has length 0.
+
+    The weights come from the whole update, so that how it is cut into micro-batches cannot matter.
+    """
+    if loss_type == "grpo":
+        return [1 / (max(length, 1) * len(lengths)) for length in lengths]
+    divisor = len(lengths) * max_length if loss_type == "dr_grpo" else max(sum(lengths), 1)
+    return [1 / divisor for _ in lengths]
