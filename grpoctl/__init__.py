@@ -4,11 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .core.env import Context, Env, Split, Step, Task
+    from .core.env import Context, Env, Step
     from .core.errors import RunError, UsageError
     from .core.messages import Message
+    from .core.progress import Progress
     from .core.seeds import content_id
+    from .core.task import Split, Task
     from .inputs.rows import read_rows
+    from .phases.cleanup import gc
+    from .phases.comparison import compare
+    from .phases.inspection import runs, show, sql
+    from .phases.running import collect, evaluate, resume, train
     from .sandbox.base import Sandbox
     from .sandbox.choose import open_sandbox
 
@@ -16,30 +22,50 @@ _MODULES = {
     "Context": "core.env",
     "Env": "core.env",
     "Message": "core.messages",
+    "Progress": "core.progress",
     "RunError": "core.errors",
     "Sandbox": "sandbox.base",
-    "Split": "core.env",
+    "Split": "core.task",
     "Step": "core.env",
-    "Task": "core.env",
+    "Task": "core.task",
     "UsageError": "core.errors",
+    "collect": "phases.running",
+    "compare": "phases.comparison",
     "content_id": "core.seeds",
+    "evaluate": "phases.running",
+    "gc": "phases.cleanup",
     "open_sandbox": "sandbox.choose",
     "read_rows": "inputs.rows",
+    "resume": "phases.running",
+    "runs": "phases.inspection",
+    "show": "phases.inspection",
+    "sql": "phases.inspection",
+    "train": "phases.running",
 }
 
 __all__ = [
     "Context",
     "Env",
     "Message",
+    "Progress",
     "RunError",
     "Sandbox",
     "Split",
     "Step",
     "Task",
     "UsageError",
+    "collect",
+    "compare",
     "content_id",
+    "evaluate",
+    "gc",
     "open_sandbox",
     "read_rows",
+    "resume",
+    "runs",
+    "show",
+    "sql",
+    "train",
 ]
 
 

@@ -1,1 +1,28 @@
-"""The command line."""
+"""The command line. Each command's module parses, calls a phase and prints, importing what is slow only then."""
+
+import os
+import sys
+
+import typer
+
+from . import collect, compare, demo, evaluate, gc, resume, runs, show, sql, train
+
+app = typer.Typer(
+    help="Train language models with GRPO in environments. Every episode is kept in one registry, $GRPOCTL_HOME.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo.demo, collect.collect, train.train):
+    app.command()(command)
+app.command("eval")(evaluate.evaluate)
+for command in (compare.compare, resume.resume, runs.runs, show.show, sql.sql, gc.gc):
+    app.command()(command)
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    try:
+        app(prog_name="grpoctl")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,40 @@
+from typing import Annotated, Any
+
+import typer
+
+import grpoctl
+
+from .console import line
+from .options import Json
+from .outcome import deliver_with_progress
+from .tables import print_difference, print_figures, short_path
+
+
+def compare(
+    refs: Annotated[list[str], typer.Argument(metavar="A [B ...]", help="Runs or checkpoints. A is the baseline.")],
+    metric: Annotated[str, typer.Option(help="reward, success, tokens, turns, or a reward part.")] = "reward",
+    force: Annotated[bool, typer.Option("--force", help="Compare despite other sampling or rewards.")] = False,
+    json: Json = False,
+) -> None:
+    """Compare policies task by task. A training run alone is its start against its final test."""
+    deliver_with_progress(
+        lambda watch: grpoctl.compare(*refs, metric=metric, force=force, on_progress=watch), json, _print
+    )
+
+
+def _print(results: dict[str, Any]) -> None:
+    for result in results.get("comparisons", [results]):
+        print_figures({f"{side.upper()}: {result[side]['label']}": result[side] for side in "ab"})
+        print_difference(result, result["metric"])
+        if seen := len(result["seen_in_training"]):
+            line(f"{seen} of the {result['tasks']} tasks were seen in training.", "yellow")
+        if result["unshared_tasks"]:
+            line(f"{result['unshared_tasks']} tasks are left out, as they were not scored on both sides.", "yellow")
+        if result["differences"]:
+            line(f"They were not played alike: {result['differences']}.", "yellow")
+        line(f"Plot: {short_path(result['plot'])}")
+    if "comparisons" in results:
+        line(
+            "The p-values and verdicts are corrected for the number of comparisons (Holm); the intervals are not.",
+            "dim",
+        )

@@ -1,0 +1,28 @@
+from typing import Annotated, Any
+
+import typer
+from rich.filesize import decimal
+
+import grpoctl
+
+from .console import line
+from .options import Json
+from .outcome import deliver
+from .tables import short_path
+
+
+def gc(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    cache: Annotated[bool, typer.Option("--cache", help="Also empty the cache, if no run is live.")] = False,
+    json: Json = False,
+) -> None:
+    """Free disk. Each finished run keeps its best and last checkpoints, and any that a run started from."""
+    deliver(lambda: grpoctl.gc(cache=cache, dry_run=dry_run), json, _print)
+
+
+def _print(result: dict[str, Any]) -> None:
+    for item in result["removed"]:
+        line(f"{decimal(item['bytes']):>10}  {short_path(item['path'])} ({item['why']})")
+    if result["live"]:
+        line(f"Left alone, as they are live: {', '.join(result['live'])}")
+    line(f"{'Would free' if result['dry_run'] else 'Freed'} {decimal(result['bytes'])}.")

@@ -1,0 +1,98 @@
+"""Running a command's work: messages on stderr, the result on stdout, and the exit status."""
+
+import json
+import logging
+import math
+import signal
+import sqlite3
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, NoReturn, TypeVar
+
+import typer
+
+from ..core.errors import RunError, UsageError
+from ..core.progress import OnProgress, log
+from .console import say
+
+T = TypeVar("T")
+
+
+def deliver(work: Callable[[], T], as_json: bool, show: Callable[[T], None]) -> T:
+    try:
+        with _messages(), redirect_stdout(sys.stderr):  # A user's environment may print.
+            result = work()
+    except UsageError as error:
+        _fail(f"Error: {error}", error, 2, as_json)
+    except (RunError, OSError, sqlite3.Error) as error:
+        _fail(f"Failed: {error}", error, 1, as_json)
+    except KeyboardInterrupt as error:
+        _fail("Interrupted. Every finished episode is stored.", error, 130, as_json)
+    except Exception as error:
+        say("".join(traceback.format_exception(error)))
+        _fail(f"Failed: {error!r}", error, 1, as_json)
+    if as_json:
+        print(json.dumps(_finite(result), default=str))
+    else:
+        show(result)
+    return result
+
+
+def deliver_with_progress(work: Callable[[OnProgress], T], as_json: bool, show: Callable[[T], None]) -> T:
+    from .progress import progress_display
+
+    def watched() -> T:
+        with progress_display() as on_progress:
+            return work(on_progress)
+
+    return deliver(watched, as_json, show)
+
+
+def _fail(message: str, error: BaseException, status: int, as_json: bool) -> NoReturn:
+    say(message, "red" if status != 130 else "")
+    for note in getattr(error, "__notes__", []):
+        say(note)
+    if as_json:
+        print(json.dumps({"error": message.removeprefix("Error: ").removeprefix("Failed: ")}))
+    raise typer.Exit(status)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class SayOnce(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) not in self._said:
+            self._said.add(message)
+            say(*((f"Warning: {message}", "yellow") if record.levelno >= logging.WARNING else (message, "dim")))
+
+
+@contextmanager
+def _messages() -> Iterator[None]:
+    """Also takes a scheduler's SIGTERM as Ctrl-C."""
+    handler = SayOnce()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: log.warning(str(message))
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        log.removeHandler(handler)
+        log.propagate = True

@@ -1,0 +1,91 @@
+"""Bars with the time left, and a line for each training step, which is also all that a log file gets."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich import progress as bars
+
+from ..core.progress import OnProgress, Progress
+from .console import err, say
+
+LOG_SECONDS = 30
+
+
+class Display:
+    def __init__(self, live: bars.Progress) -> None:
+        self._live = live
+        self._training = live.add_task("", visible=False)
+        self._pass = live.add_task("", visible=False)
+        self._run: str | None = None
+        self._first: tuple[float, int] | None = None
+        self._logged = time.monotonic()
+
+    def __call__(self, event: Progress) -> None:
+        if event.run != self._run:
+            self._run = event.run
+            say(f"Run {event.run}", "bold")
+        if event.stage == "Validation":
+            say(f"val  {event.done:>{len(str(event.total))}}/{event.total}  {_validation(event.metrics)}", "cyan")
+        elif event.stage == "Training":
+            self._step(event)
+        else:
+            self._bar(event)
+
+    def _step(self, event: Progress) -> None:
+        began, first = self._first = self._first or (time.monotonic(), event.done)
+        self._live.update(self._training, description="Training", completed=event.done, total=event.total, visible=True)
+        self._logged = time.monotonic()
+        if event.metrics:
+            left = (time.monotonic() - began) / max(event.done - first, 1) * (event.total - event.done)
+            place = f"{event.done:>{len(str(event.total))}}/{event.total}"
+            say(f"step {place}  {_step(event.metrics)}  {timedelta(seconds=round(left))} left")
+
+    def _bar(self, event: Progress) -> None:
+        if event.done == 0:
+            self._live.reset(self._pass, description=event.stage, total=event.total, visible=True)
+        self._live.update(self._pass, completed=event.done, visible=event.done < event.total)
+        if not err.is_terminal and time.monotonic() - self._logged > LOG_SECONDS:
+            self._logged = time.monotonic()
+            say(f"{event.stage}: {event.done}/{event.total}")
+
+
+def _step(metrics: Mapping[str, float]) -> str:
+    formats = {
+        "reward": "reward {:.3f}",
+        "kl": "KL {:.4f}",
+        "groups_with_signal": f"signal {{:.0f}}/{metrics.get('groups', 0):.0f}",
+        "tokens_per_second": "{:.0f} tokens/s",
+    }
+    shown = [text.format(metrics[name]) for name, text in formats.items() if name in metrics]
+    return "  ".join([*(shown or [f"loss {metrics.get('loss', 0):.4f}"]), *_faults(metrics, "")])
+
+
+def _validation(metrics: Mapping[str, float]) -> str:
+    success = [f"success {metrics['val/success']:.0%}"] if "val/success" in metrics else []
+    return "  ".join([f"reward {metrics['val/reward']:.3f}", *success, *_faults(metrics, "val/")])
+
+
+def _faults(metrics: Mapping[str, float], prefix: str) -> list[str]:
+    names = ("errors", "groups_dropped", "skipped_updates")
+    return [f"{name.replace('_', ' ')} {metrics[prefix + name]:.0f}" for name in names if metrics.get(prefix + name)]
+
+
+@contextmanager
+def progress_display() -> Iterator[OnProgress]:
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeElapsedColumn(),
+        bars.TimeRemainingColumn(),
+    )
+    options = {
+        "transient": True,
+        "refresh_per_second": 2,
+        "speed_estimate_period": 3600,
+        "disable": not err.is_terminal,
+    }
+    with bars.Progress(*columns, console=err, **options) as live:  # type: ignore[arg-type]
+        yield Display(live)

@@ -1,0 +1,79 @@
+"""Results as people read them."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from .console import line, out, plain
+
+VERDICT_STYLES = {"better": "bold green", "worse": "bold red", "unclear": "bold yellow"}
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for header in headers:
+        table.add_column(plain(header), overflow="fold")
+    for row in rows:
+        table.add_row(*(plain("" if cell is None else cell) for cell in row))
+    out.print(table, width=None if out.is_terminal else 200, crop=out.is_terminal)
+
+
+def short_path(path: str) -> str:
+    return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path
+
+
+def number(value: float | None, form: str = ".3f") -> str:
+    return "" if value is None else format(value, form)
+
+
+def interval(mean: float | None, low: float | None, high: float | None, form: str = ".3f") -> str:
+    return number(mean, form) + (f" [{number(low, form)}, {number(high, form)}]" if low is not None else "")
+
+
+def print_figures(columns: Mapping[str, Mapping[str, Any]]) -> None:
+    """Summaries side by side, with 95% intervals over tasks."""
+    described = [_describe(figures) for figures in columns.values()]
+    names = dict.fromkeys(name for rows in described for name, text in rows.items() if text)
+    print_table(["", *columns], [[name, *(rows.get(name) for rows in described)] for name in names])
+
+
+def _describe(figures: Mapping[str, Any]) -> dict[str, str]:
+    success = interval(figures["success_rate"], figures["success_low"], figures["success_high"], ".0%")
+    if success and figures["scored"] < figures["episodes"]:
+        success += f" of scored, {figures['success_rate_all']:.0%} of all"
+    return {
+        "reward [95%]": interval(figures["mean_reward"], figures["ci_low"], figures["ci_high"]),
+        **{f"  {name}": number(value) for name, value in figures["parts"].items()},
+        "success [95%]": success,
+        "spread of passes": number(figures.get("pass_spread")),
+        "episodes": f"{figures['episodes']} of {figures['tasks']} tasks, {figures['errors']} errors",
+        "outcomes": ", ".join(f"{count} {name}" for name, count in figures["outcomes"].items() if count),
+        "reply tokens": number(figures["mean_tokens"], ".1f"),
+    }
+
+
+def print_difference(difference: Mapping[str, Any], metric: str = "reward") -> None:
+    change = interval(difference["delta"], difference["ci_low"], difference["ci_high"], "+.3f")
+    counts = f"{difference['tasks']} tasks: {difference['gained']} gained, {difference['lost']} lost"
+    line(f"Change in {metric} {change}, p = {difference['p_value']:.2g} ({counts})")
+    line(f"Verdict: {difference['verdict']}", VERDICT_STYLES[difference["verdict"]])
+
+
+def print_result(result: Mapping[str, Any]) -> None:
+    """Of any kind of run."""
+    if "mean_reward" in result:
+        print_figures({f"{result['run']} ({result['split']})": result})
+    if result.get("ended") == "solved":
+        line(f"Solved after {result['steps']} steps: every episode scores top.", "green")
+    if "test" in result:
+        print_figures({"held-out test, start": result["start"], f"step {result['checkpoint']}": result["test"]})
+    if result.get("difference"):
+        print_difference(result["difference"])
+    if "adapter" in result:
+        line(f"Checkpoint: {short_path(result['adapter'])} ({result['run']}@{result['checkpoint']})")
+    for plot in result.get("plots", []):
+        line(f"Plot: {short_path(plot)}")

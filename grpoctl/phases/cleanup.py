@@ -1,0 +1,48 @@
+"""`gc`: freeing disk. Episodes, metrics and plots are never touched."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import UsageError
+from ..registry.files import delete_stored, remove, size, stored_files
+from ..registry.home import Home, open_home
+from ..registry.runs import Run, all_runs, claim
+from .checkpoints import surplus
+
+
+def gc(*, cache: bool = False, dry_run: bool = False) -> dict[str, Any]:
+    """Remove half-written files, and finished runs' checkpoints but for the best, the last and any started from."""
+    removed: list[dict[str, Any]] = []
+    live = []
+    with open_home() as home, ExitStack() as held:
+        for run in all_runs(home):
+            try:
+                held.enter_context(claim(home, run.name))
+            except UsageError:
+                live.append(run.name)
+                continue
+            for stored in surplus(home, run, keep=1) if run.status == "done" else []:
+                removed.append({"path": str(stored.path), "bytes": stored.bytes, "why": f"an old {stored.kind}"})
+                if not dry_run:
+                    delete_stored(home, stored)
+            removed += [_removed(path, "left by a kill", dry_run) for path in _strays(home, run)]
+            held.close()
+        if cache and home.cache.exists() and not live:
+            removed.append(_removed(home.cache, "made again when needed", dry_run))
+    return {"dry_run": dry_run, "bytes": sum(item["bytes"] for item in removed), "removed": removed, "live": live}
+
+
+def _strays(home: Home, run: Run) -> Iterator[Path]:
+    """Only what grpoctl itself names: a user's own files in a run's folder stay."""
+    indexed = {stored.path for stored in stored_files(home, run.name)}
+    for pattern in (".*.partial", "*/.*.partial", "checkpoints/step-*", "states/step-*"):
+        yield from sorted(path for path in home.folder(run.name).glob(pattern) if path not in indexed)
+
+
+def _removed(path: Path, why: str, dry_run: bool) -> dict[str, Any]:
+    item = {"path": str(path), "bytes": size(path), "why": why}
+    if not dry_run:
+        remove(path)
+    return item

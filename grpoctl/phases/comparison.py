@@ -1,0 +1,146 @@
+"""Paired comparison of policies, task by task."""
+
+from dataclasses import asdict, dataclass
+
+from ..core.episode import Episode
+from ..core.errors import UsageError
+from ..core.layers import Layer, build, flatten, within
+from ..core.progress import OnProgress, log
+from ..core.seeds import content_id
+from ..registry.episodes import EpisodeStore
+from ..registry.files import store_plot
+from ..registry.home import Home, open_home
+from ..registry.runs import TRAINING_KINDS, Run, all_runs, find_run, get_run
+from ..reporting.differences import paired
+from ..reporting.plots import comparison
+from ..reporting.statistics import summarise, task_means
+from .conditions import differences, reward_conditions, sampling_conditions
+from .configuration import Asked, configure
+from .evaluation import run_eval, trained_tasks
+from .lifecycle import begin, carry_on
+from .references import resolve
+from .session import Result
+
+SIGNIFICANCE = 0.05
+
+
+@dataclass(frozen=True)
+class Side:
+    """Episodes that stand for a policy, and the run that holds them."""
+
+    label: str
+    run: Run
+    episodes: list[Episode]
+
+    @property
+    def task_ids(self) -> list[str]:
+        return list(dict.fromkeys(episode.task.id for episode in self.episodes))
+
+
+def compare(
+    first: str, *others: str, metric: str = "reward", force: bool = False, on_progress: OnProgress | None = None
+) -> Result:
+    """Each of `others` against `first`. A training run alone is its start against its final test."""
+    with open_home() as home:
+        if not others:
+            return _compared(home, *_start_and_end(home, first), metric, force)
+        results = [_compared(home, *_sides(home, first, other, on_progress), metric, force) for other in others]
+    return results[0] if len(results) == 1 else {"comparisons": _holm(results)}
+
+
+def _start_and_end(home: Home, name: str) -> tuple[Side, Side]:
+    run = get_run(home, name)
+    if run.kind not in TRAINING_KINDS or not (end := _stored(home, name)):
+        cure = (
+            f"Finish it: grpoctl resume {name}"
+            if run.status != "done"
+            else f"Name another: grpoctl compare OTHER {name}"
+        )
+        raise UsageError(f"{name} has no final test to set against its start. {cure}")
+    return Side(f"{name} at the start", run, EpisodeStore(home, name).read(0, "test")), end
+
+
+def _stored(home: Home, ref: str) -> Side | None:
+    """A run's own episodes; for a training run, its final test. None for weights that have played nothing."""
+    run = find_run(home, ref.partition("@")[0])
+    if run and run.kind not in TRAINING_KINDS and "@" not in ref:
+        if run.status != "done":
+            raise UsageError(f"{ref} is {run.status}, and its quickest episodes are no fair sample. Finish it first.")
+        return Side(ref, run, EpisodeStore(home, ref).read())
+    weights = resolve(home, ref)
+    if weights.run and weights.run.result and weights.run.result.get("checkpoint") == weights.step:
+        tested = EpisodeStore(home, weights.run.name).read(weights.step, "test")
+        return Side(ref, weights.run, tested) if tested else None
+    return None
+
+
+def _sides(home: Home, first: str, second: str, on_progress: OnProgress | None) -> tuple[Side, Side]:
+    a, b = _stored(home, first), _stored(home, second)
+    if a and b and a.run.kind in TRAINING_KINDS and b.run.kind not in TRAINING_KINDS:
+        a = a if set(b.task_ids) <= set(a.task_ids) else None
+    elif a and b and b.run.kind in TRAINING_KINDS:
+        b = b if set(a.task_ids) <= set(b.task_ids) else None
+    a = a or _evaluated(home, first, b, on_progress)
+    return a, b or _evaluated(home, second, a, on_progress)
+
+
+def _evaluated(home: Home, ref: str, like: Side | None, on_progress: OnProgress | None) -> Side:
+    """Have the weights play the tasks of `like` under its settings, as an evaluation that later comparisons reuse."""
+    layer = _same_conditions(like) if like else {}
+    settings, start = configure(home, "eval", Asked(layer | {"model.adapter": ref}, config=""))
+    purpose = content_id(settings.model_dump(), start.fingerprint(), like and like.run.provenance["hashes"])
+    earlier = next((run for run in all_runs(home) if run.provenance.get("purpose") == purpose), None)
+    if earlier is None:
+        log.info(f"Evaluating {ref}" + (f" on the tasks of {like.label}, with its settings." if like else "."))
+        name = begin(home, "eval", None, settings, start, run_eval, on_progress, purpose=purpose)["run"]
+    else:
+        name = earlier.name if earlier.status == "done" else carry_on(home, earlier.name, run_eval, on_progress)["run"]
+    return Side(ref, get_run(home, name), EpisodeStore(home, name).read())
+
+
+def _same_conditions(side: Side) -> Layer:
+    settings = build(flatten(side.run.settings))
+    layer = within(flatten(side.run.settings), "run.seed", "env", "data", "reward", "sandbox", "rollout", "eval")
+    if side.run.kind == "collect":
+        layer["eval.temperature"] = settings.rollout.temperature
+        layer |= {"eval.num_generations": settings.rollout.num_generations, "eval.passes": 1}
+    picks = {"rollout.split": side.episodes[0].split, "rollout.task_ids": side.task_ids, "rollout.seeds": None}
+    return layer | picks | {"rollout.policy": None}
+
+
+def _compared(home: Home, a: Side, b: Side, metric: str, force: bool) -> Result:
+    conditions = [reward_conditions(side.run) | sampling_conditions(side.run) for side in (a, b)]
+    means_a, means_b = task_means(a.episodes, metric), task_means(b.episodes, metric)
+    if not (shared := means_a.keys() & means_b.keys()):
+        raise UsageError(f"{a.label} and {b.label} share no scored task. Play both with the same --split and --seeds.")
+    if (different := differences(*conditions)) and not force:
+        raise UsageError(
+            f"{a.label} and {b.label} were not played alike: {different}.\nTo compare anyway, pass --force."
+        )
+    name = f"compare-{content_id(a.label, a.run.name, b.label, metric)[:8]}.png"
+    plot = store_plot(home, b.run.name, name, comparison(a.label, b.label, metric, means_a, means_b))
+    return {
+        **asdict(paired(means_a, means_b)),
+        "metric": metric,
+        "a": _described(a, shared),
+        "b": _described(b, shared),
+        "unshared_tasks": len({*a.task_ids, *b.task_ids} - shared),
+        "seen_in_training": sorted(shared & (trained_tasks(home, a.run) | trained_tasks(home, b.run))),
+        "differences": different or None,
+        "plot": str(plot),
+    }
+
+
+def _described(side: Side, shared: set[str]) -> Result:
+    """On the shared tasks, but with all its errors: they may be why a task is not shared."""
+    episodes = [episode for episode in side.episodes if episode.task.id in shared or episode.outcome == "error"]
+    return {"label": side.label, "run": side.run.name, **asdict(summarise(episodes))}
+
+
+def _holm(results: list[Result]) -> list[Result]:
+    """Holm's correction, since among many comparisons one would look significant by chance."""
+    adjusted = 0.0
+    for rank, result in enumerate(sorted(results, key=lambda result: result["p_value"])):
+        adjusted = max(adjusted, min(1.0, (len(results) - rank) * result["p_value"]))
+        result |= {"p_value": adjusted, "verdict": result["verdict"] if adjusted < SIGNIFICANCE else "unclear"}
+    return results

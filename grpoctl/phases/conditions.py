@@ -1,0 +1,37 @@
+"""The conditions under which a run's episodes were played and scored, to tell whether two runs' are alike."""
+
+from collections.abc import Mapping
+
+from ..inputs.plugins import parse_reward
+from ..registry.runs import Run
+
+Conditions = dict[str, object]
+
+
+def reward_conditions(run: Run) -> Conditions:
+    """A user's code counts by its content, not by where it lies."""
+    settings, hashes = run.settings, run.provenance["hashes"]
+    rewards = [parse_reward(spec) for spec in settings["reward"]["functions"]]
+    return {
+        "environment": settings["env"]["name"].rpartition(":")[2],
+        "env.args": settings["env"]["args"],
+        "rewards": {reward.name: reward.weight for reward in rewards},
+        "reward.args": settings["reward"]["args"],
+        **{name: value[:8] for name, value in hashes.items() if "environment" in name or "reward" in name},
+    }
+
+
+def sampling_conditions(run: Run) -> Conditions:
+    """Of a `collect`, or of any other run's evaluation. What cannot matter, as top-p to greedy, is left out."""
+    rollout = run.settings["rollout"]
+    keys = ["max_turns"]
+    if rollout["policy"]:
+        return {key: rollout[key] for key in keys}
+    temperature = run.settings["rollout" if run.kind == "collect" else "eval"]["temperature"]
+    keys += ["max_new_tokens", "max_context", "ignore_eos", *(["top_p", "top_k"] if temperature else [])]
+    return {"temperature": temperature, **{key: rollout[key] for key in keys}}
+
+
+def differences(a: Mapping[str, object], b: Mapping[str, object]) -> str:
+    """Empty where they agree on every condition that both have."""
+    return "; ".join(f"{key} is {a[key]} against {b[key]}" for key in a if key in b and a[key] != b[key])

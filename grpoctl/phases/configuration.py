@@ -1,0 +1,175 @@
+"""From what a user asked for to the settings of a run."""
+
+import sys
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import UsageError
+from ..core.layers import Layer, build, changed, flatten, within, without
+from ..core.progress import log
+from ..core.settings import Settings
+from ..inputs.config import DEFAULT_CONFIG, read_config, read_recipe
+from ..inputs.plugins import absolute, find_env, parse_reward
+from ..registry.home import Home
+from ..registry.runs import TRAINING_KINDS, Run, all_runs
+from .references import Reference, resolve
+
+DEFAULT_MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": "Qwen/Qwen2.5-1.5B-Instruct"}
+ENVIRONMENT = ("env", "data", "reward", "sandbox")
+PICKS = ("rollout.policy", "rollout.split", "rollout.seeds", "rollout.task_ids", "rollout.max_tasks")
+NEVER_INHERITED = ("model.device", "reward.shuffle", "lora.stack", "train.from_run", "train.allow_off_policy")
+# Giving one of these sets the others aside, where they come from a layer below.
+RIVALS = (
+    ("train.steps", "train.num_train_epochs"),
+    ("rollout.seeds", "rollout.task_ids"),
+    ("model.name", "model.revision"),
+)
+
+
+@dataclass(frozen=True)
+class Asked:
+    """`settings` are dotted keys or nested tables, and stand above `config`, which stands above `recipe`.
+
+    `config` is by default ./grpoctl.toml, if it exists; "" reads none.
+    """
+
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    recipe: str | None = None
+    config: str | Path | None = None
+
+
+def configure(
+    home: Home, kind: str, asked: Asked, defaults: Mapping[str, Any] | None = None
+) -> tuple[Settings, Reference]:
+    """Lay what was asked over the settings of the run that it names, the environment's defaults, and `defaults`."""
+    config = DEFAULT_CONFIG if asked.config is None and DEFAULT_CONFIG.exists() else asked.config
+    layers = [read_recipe(asked.recipe) if asked.recipe else {}, read_config(config) if config else {}]
+    given = _merge(*map(_normalised, [*layers, flatten(asked.settings)]))
+    start = resolve(home, build(given).model.adapter)
+    source = resolve(home, given.get("train.from_run")) if kind in TRAINING_KINDS else Reference()
+    if source.run and source.run.kind not in TRAINING_KINDS and not start.run and not start.folder:
+        start = source
+    chosen = _merge(_inherited(start.run or source.run, kind), given)
+    if chosen.get("data.path"):
+        chosen.setdefault("env.name", "prompts")
+    if "env.name" not in chosen:
+        chosen = _merge(_latest_environment(home), chosen)
+    env_class = find_env(chosen["env.name"])
+    if chosen.get("data.path") and not env_class.reads_data:
+        raise UsageError(f"{chosen['env.name']} does not read --data. Your own class says so with reads_data = True.")
+    device = _device(chosen.get("model.device", "auto"))
+    below = flatten(env_class.defaults) | (flatten(env_class.cpu_defaults) if device == "cpu" else {})
+    settings = build(_merge(dict(defaults or {}), below, chosen))
+    return changed(settings, _decided(settings, kind, start, device)), start
+
+
+def _normalised(layer: Layer) -> Layer:
+    """Paths become absolute, so that a resume works from any folder."""
+    settings, layer = build(layer), dict(layer)
+    for key in ("env.name", "rollout.policy"):
+        if layer.get(key):
+            layer[key] = absolute(str(layer[key]))
+    if "reward.functions" in layer:
+        specs = [(spec, parse_reward(spec).target) for spec in settings.reward.functions]
+        layer["reward.functions"] = [spec.replace(target, absolute(target), 1) for spec, target in specs]
+    for key in ("data.path", "data.eval_path", "model.name", "model.chat_template"):
+        if layer.get(key) and (path := Path(str(layer[key])).expanduser()).exists():
+            layer[key] = str(path.resolve())
+        elif key == "model.chat_template" and layer.get(key):
+            raise UsageError(f"There is no chat template at {layer[key]}.")
+    if layer.get("data.path"):
+        layer.setdefault("data.use_splits", False)
+    return layer
+
+
+def _merge(*layers: Layer) -> Layer:
+    merged: Layer = {}
+    for layer in layers:
+        if merged.get("env.name") not in (None, layer.get("env.name", merged.get("env.name"))):
+            merged = without(merged, "env", "data", "reward", *PICKS)  # They belong to the other environment.
+        if layer.get("data.path") and "env.name" not in layer and not _reads_files(merged):
+            merged = without(merged, "env", "reward", *PICKS)  # So that --data means `prompts`.
+        if layer.get("reward.functions", merged.get("reward.functions")) != merged.get("reward.functions"):
+            names = [f"reward.args.{parse_reward(spec).name}" for spec in layer["reward.functions"]]
+            merged = without(merged, "reward.args") | within(merged, *names)
+        for rivals in RIVALS:
+            if any(layer.get(key) not in (None, [], merged.get(key)) for key in rivals):
+                merged = without(merged, *(key for key in rivals if key != "model.name"))
+        merged |= layer
+    return merged
+
+
+def _reads_files(layer: Layer) -> bool:
+    return "env.name" not in layer or find_env(layer["env.name"]).reads_data
+
+
+def _inherited(run: Run | None, kind: str) -> Layer:
+    if run is None:
+        return {}
+    layer = without(flatten(run.settings), *NEVER_INHERITED, "run.report_to", "warm_start")
+    if not (kind == run.kind == "train"):  # One kind's rate and length say nothing about another's.
+        layer = without(layer, "grpo", "train", "checkpoint")
+    if kind in TRAINING_KINDS or run.kind in TRAINING_KINDS:
+        return without(layer, *PICKS)
+    return layer if kind == run.kind else without(layer, *PICKS[1:])
+
+
+def _latest_environment(home: Home) -> Layer:
+    runs = all_runs(home)
+    layer = without(within(flatten(runs[-1].settings), *ENVIRONMENT), *NEVER_INHERITED) if runs else {}
+    name = layer.setdefault("env.name", "extract")
+    log.info(f"No environment was named: using {name}" + (f", as {runs[-1].name} did." if runs else "."))
+    return layer
+
+
+def _device(wanted: str) -> str:
+    # Importing torch takes seconds, and a scripted policy has no other use for it.
+    possible = sys.platform == "linux" and any(Path("/dev", node).exists() for node in ("nvidiactl", "dxg", "kfd"))
+    if wanted != "cpu" and possible:
+        import torch
+
+        if torch.cuda.is_available():
+            return "cuda"
+    if wanted == "cuda":
+        raise UsageError("model.device is cuda, but torch finds no GPU. Use --set model.device=cpu.")
+    return "cpu"
+
+
+def _decided(settings: Settings, kind: str, start: Reference, device: str) -> Layer:
+    """The settings whose defaults depend on others."""
+    layer: Layer = {"model.device": device, "model.adapter": start.exact, **_model(settings, start, device)}
+    if settings.model.dtype == "auto":
+        layer["model.dtype"] = "fp32" if device == "cpu" else _gpu_dtype()
+    if kind in TRAINING_KINDS:
+        layer["data.use_splits"] = True
+        layer["train.learning_rate"] = settings.train.learning_rate or (1e-4 if settings.lora.enabled else 1e-6)
+    if kind == "train" and settings.grpo.beta is None:
+        layer["grpo.beta"] = 0.04 if start.folder else 0.0
+    return layer
+
+
+def _gpu_dtype() -> str:
+    import torch
+
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def _model(settings: Settings, start: Reference, device: str) -> Layer:
+    config = start.adapter_config or {}
+    name, base = settings.model.name, config.get("base_model_name_or_path")
+    if settings.rollout.policy:
+        return {"model.name": None}
+    if name and base and name != base:
+        warnings.warn(f"The adapter was trained on {base}, and is used on {name}.", stacklevel=1)
+    if name:
+        return {}
+    if base:
+        log.info(f"No model was named: using the adapter's base, {base}.")
+        return {"model.name": base, "model.revision": settings.model.revision or config.get("revision")}
+    if config:
+        raise UsageError(f"The adapter {start.exact} does not name its base model. Give it with --model.")
+    log.info(f"No model was named: using {DEFAULT_MODELS[device]}.")
+    return {"model.name": DEFAULT_MODELS[device]}

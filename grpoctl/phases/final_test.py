@@ -1,0 +1,41 @@
+"""How a training run ends: its start and the checkpoint that ships play the test split, and its plots are drawn."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from ..core.task import Task
+from ..registry.files import store_plot
+from ..registry.metrics import read_metrics, record_metrics
+from ..registry.runs import update_run
+from ..reporting import plots
+from ..reporting.differences import paired
+from ..reporting.statistics import task_means
+from .checkpoints import shipped_checkpoint
+from .evaluation import as_metrics, evaluate
+from .session import Result, Session
+
+
+def final_test(session: Session, tasks: Sequence[Task]) -> Result:
+    """Paths in the result are relative to the home. It is stored at once, since a stalled run goes on to fail."""
+    home, name = session.home, session.run.name
+    shipped = shipped_checkpoint(home, session.run)
+    assert shipped is not None and shipped.step is not None and session.policy is not None
+    result: Result = {"checkpoint": shipped.step, "adapter": shipped.path.relative_to(home.path).as_posix()}
+    if tasks:
+        session.policy.assign()
+        result["start"] = _test(session, tasks, 0, "Testing the start")
+        session.load(shipped.path)  # From its files, so that the figures are those of what ships.
+        result["test"] = _test(session, tasks, shipped.step, f"Testing step {shipped.step}")
+        before, after = (task_means(session.episodes.read(step, "test"), "reward") for step in (0, shipped.step))
+        result["difference"] = asdict(paired(before, after)) if before.keys() & after.keys() else None
+    metrics = read_metrics(home, name)
+    images = {"reward.png": plots.reward_curve(name, metrics), "training.png": plots.training_panels(name, metrics)}
+    result["plots"] = [store_plot(home, name, *image).relative_to(home.path).as_posix() for image in images.items()]
+    update_run(home, name, result={"run": name, **result})
+    return result
+
+
+def _test(session: Session, tasks: Sequence[Task], step: int, stage: str) -> Result:
+    figures = evaluate(session, tasks, step, "test", stage)
+    record_metrics(session.home, session.run.name, step, as_metrics(figures, "test/"))
+    return figures

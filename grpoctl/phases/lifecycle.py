@@ -1,0 +1,87 @@
+"""Beginning and resuming a run, and recording how it ended."""
+
+import sqlite3
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from ..core.errors import UsageError
+from ..core.layers import build, flatten
+from ..core.progress import OnProgress, log
+from ..core.settings import Settings
+from ..registry.home import Home
+from ..registry.runs import Run, claim, create_run, discard_if_empty, get_run, update_run
+from .provenance import input_hashes, refuse_changes, versions
+from .references import Reference, resolve
+from .session import Result, Session, Work
+from .world import open_world
+
+
+def begin(
+    home: Home,
+    kind: str,
+    name: str | None,
+    settings: Settings,
+    start: Reference,
+    work: Work,
+    on_progress: OnProgress | None = None,
+    **provenance: Any,
+) -> Result:
+    """The run is stored before anything slow happens, so that a kill at any later moment can be resumed."""
+    parent = start.run.name if start.run else settings.train.from_run
+    with create_run(
+        home,
+        name,
+        kind=kind,
+        env=settings.env.name,
+        model=settings.rollout.policy or settings.model.name,
+        parent=parent and parent.partition("@")[0],
+        parent_step=start.step,
+        settings=settings.model_dump(),
+        provenance={"versions": versions(), "hashes": input_hashes(settings, start), **provenance},
+    ) as run:
+        try:
+            return _carry_out(home, run, start, work, on_progress)
+        except UsageError:
+            discard_if_empty(home, run.name)
+            raise
+
+
+def carry_on(
+    home: Home, name: str, work: Work, on_progress: OnProgress | None, amend: Callable[[Run], Run] = lambda run: run
+) -> Result:
+    """`amend` may change the stored run, once it is certain that it can go on."""
+    get_run(home, name)
+    with claim(home, name):
+        run = get_run(home, name)
+        settings = build(flatten(run.settings))
+        start = resolve(home, settings.model.adapter)
+        refuse_changes(name, run.provenance["hashes"], input_hashes(settings, start))
+        if (then := run.provenance["versions"]) != (present := versions()):
+            moved = ", ".join(
+                f"{key} {then[key]} to {present.get(key)}" for key in then if then[key] != present.get(key)
+            )
+            log.warning(
+                f"Libraries changed since {name} began ({moved}), so results may differ from an unbroken run's."
+            )
+        run = amend(run)
+        try:
+            return _carry_out(home, update_run(home, name, status="running", error=None), start, work, on_progress)
+        except UsageError:
+            update_run(home, name, status="interrupted" if run.status == "running" else run.status, error=run.error)
+            raise
+
+
+def _carry_out(home: Home, run: Run, start: Reference, work: Work, on_progress: OnProgress | None) -> Result:
+    try:
+        with open_world(build(flatten(run.settings)), run.owner, home.cache) as world:
+            result = {"run": run.name, **work(Session(home, run, world, start, on_progress))}
+        update_run(home, run.name, status="done", result=result)
+    except BaseException as error:
+        failed = isinstance(error, Exception)
+        with suppress(sqlite3.Error, OSError):  # On a full disk even this fails, and the run shows as interrupted.
+            update_run(home, run.name, status="failed" if failed else "interrupted", error=str(error) or None)
+        if not isinstance(error, UsageError):
+            error.add_note(f"To go on from here: grpoctl resume {run.name}")
+        raise
+    return result

@@ -1,0 +1,52 @@
+"""What a run's results depend on besides its settings."""
+
+import platform
+from collections.abc import Mapping
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import UsageError
+from ..core.settings import Settings
+from ..inputs.plugins import code_hash, parse_reward
+from ..registry.files import digest
+from .references import Reference
+
+LIBRARIES = ("grpoctl", "torch", "transformers", "peft", "trl", "bitsandbytes")
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for library in LIBRARIES:
+        try:
+            found[library] = version(library)
+        except PackageNotFoundError:
+            continue
+    return found
+
+
+def input_hashes(settings: Settings, start: Reference) -> dict[str, str]:
+    """By what a user would call each input."""
+    hashes = {
+        "the environment's code": code_hash(settings.env.name),
+        "the policy's code": code_hash(settings.rollout.policy or ""),
+        "the starting adapter": start.fingerprint(),
+    }
+    for reward in map(parse_reward, settings.reward.functions):
+        hashes[f"the code of the reward {reward.name}"] = code_hash(reward.target)
+    files = {
+        "data": settings.data.path,
+        "eval data": settings.data.eval_path,
+        "chat template": settings.model.chat_template,
+    }
+    for name, path in files.items():
+        hashes[f"the {name} file"] = digest(Path(path)) if path and Path(path).is_file() else None
+    return {name: value for name, value in hashes.items() if value}
+
+
+def refuse_changes(run: str, stored: Mapping[str, Any], present: Mapping[str, Any]) -> None:
+    if changed := [name for name in stored if stored[name] != present.get(name)]:
+        raise UsageError(
+            f"{run} cannot go on, because {' and '.join(changed)} changed since it began. "
+            "Put that back as it was, or start a new run."
+        )

@@ -1,0 +1,144 @@
+"""A process's work on one run, whether it begins the run or resumes it."""
+
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..core.episode import Episode
+from ..core.errors import RunError, UsageError
+from ..core.layers import Layer, build, changed, flatten
+from ..core.progress import OnProgress, Progress
+from ..core.seeds import content_id
+from ..core.task import Split, Task
+from ..registry.episodes import EpisodeStore
+from ..registry.home import Home
+from ..registry.runs import Run, update_run
+from ..rollout.engine import Engine
+from ..rollout.passes import Grading, Group, Pass
+from ..rollout.players import Model, Script, find_script
+from ..rollout.sampler import Decoding
+from .provenance import refuse_changes
+from .references import Reference
+from .world import World
+
+if TYPE_CHECKING:
+    from ..models.base import Base
+    from ..models.policy import Policy
+    from ..rollout.chat import Chat
+
+Result = dict[str, Any]
+Work = Callable[["Session"], Result]
+
+HOPELESS_AFTER = 64
+
+
+class Session:
+    def __init__(self, home: Home, run: Run, world: World, start: Reference, on_progress: OnProgress | None) -> None:
+        self.home, self.run, self.world, self.start = home, run, world, start
+        self.settings = build(flatten(run.settings))
+        self.episodes = EpisodeStore(home, run.name)
+        self.policy: Policy | None = None
+        self._on_progress = on_progress
+
+    def report(self, stage: str, done: int, total: int, metrics: Mapping[str, float] | None = None) -> None:
+        if self._on_progress:
+            self._on_progress(Progress(self.run.name, stage, done, total, metrics or {}))
+
+    def amend(self, layer: Layer) -> None:
+        """Store settings that could only be settled now."""
+        self.settings = changed(self.settings, layer)
+        self.run = update_run(self.home, self.run.name, settings=self.settings.model_dump())
+
+    def note(self, **provenance: Any) -> None:
+        self.run = update_run(self.home, self.run.name, provenance=self.run.provenance | provenance)
+
+    def pin(self, what: str, content: object) -> None:
+        """Remember an input's hash, and refuse to go on if it had another before."""
+        pins, present = self.run.provenance.get("pins", {}), {what: content_id(content)}
+        if what in pins:
+            refuse_changes(self.run.name, {what: pins[what]}, present)
+        else:
+            self.note(pins=pins | present)
+
+    @cached_property
+    def base(self) -> "Base":
+        self.report("Loading", 0, 1)
+        from ..models.base import describe_base
+
+        base = describe_base(self.settings.model)
+        self.pin("the tokenizer", base.tokenizer.get_vocab())
+        max_context = self.settings.rollout.max_context or base.context_limit
+        if max_context > base.context_limit:
+            raise UsageError(
+                f"rollout.max_context is {max_context}, but {base.name} takes {base.context_limit} tokens."
+            )
+        self.amend({"model.revision": base.revision})
+        return base
+
+    @cached_property
+    def chat(self) -> "Chat":
+        from ..rollout.chat import Chat
+
+        return Chat(
+            self.base.tokenizer, self.base.stop_ids, self.settings.rollout.max_context or self.base.context_limit
+        )
+
+    def playable(self, split: Split, tasks: Sequence[Task]) -> list[Task]:
+        """The tasks that can be played, which must be the same ones whenever the run is resumed."""
+        self.world.require_reward()
+        tasks = self.world.playable(tasks, None if self.settings.rollout.policy else self.chat)
+        self.pin(f"the {split} tasks", [(task.id, dict(task.data)) for task in tasks])
+        return tasks
+
+    def load(self, folder: Path | None, trainable: bool = False) -> "Policy":
+        """Make the weights in `folder`, on the base, the policy that plays from now on."""
+        base, settings = self.base, self.settings
+        self.report("Loading", 0, 1)
+        from ..models.policy import Policy
+
+        if self.policy is not None:
+            self.policy = None
+            gc.collect()
+        self.policy = Policy(base, settings.model, folder, settings.lora if trainable else None, settings.run.seed)
+        self.report("Loading", 1, 1)
+        return self.policy
+
+    def play(
+        self, groups: Sequence[Group], step: int, split: Split, temperature: float, stage: str
+    ) -> Iterator[list[Episode]]:
+        """Each group, stored and graded, as it ends. What the registry already has is not played again."""
+        limits = self.settings.rollout
+        engine = Engine(self.world.make_env, self._player(temperature), limits, self.settings.run.seed)
+        grading = Grading(self.world.rewards, limits.retries, self.settings.train.steps)
+        total, done, scored, failure = sum(len(group.samples) for group in groups), 0, 0, None
+        self.report(stage, 0, total)
+        with closing(Pass(self.episodes, step, split, grading).run(groups, engine)) as ended:
+            for group in ended:
+                done += len(group)
+                scored += sum(episode.reward is not None for episode in group)
+                failure = next((episode.error for episode in group if episode.error), failure)
+                self.report(stage, done, total)
+                if not scored and failure and done >= HOPELESS_AFTER:
+                    break
+                yield group
+        if failure and not scored:
+            raise RunError(
+                f"None of {done} episodes could be scored: {failure.strip().splitlines()[-1]}\n"
+                f"For the traceback: grpoctl show {self.run.name} --errors"
+            )
+
+    def _player(self, temperature: float) -> Model | Script:
+        settings = self.settings.rollout
+        if settings.policy:
+            return find_script(settings.policy, self.world.env_class)
+        from ..rollout.row_sampler import RowSampler
+        from ..rollout.tree_sampler import TreeSampler
+
+        network = (self.policy or self.load(self.start.folder)).network
+        stop_ids = frozenset() if settings.ignore_eos else self.chat.stop_ids
+        decoding = Decoding(temperature, settings.top_p, settings.top_k, stop_ids)
+        sampler = TreeSampler(network) if network.shares_prefixes else RowSampler(network)
+        return Model(self.chat, sampler, decoding, settings.max_new_tokens)

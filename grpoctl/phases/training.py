@@ -1,0 +1,213 @@
+"""The GRPO loop: pick tasks, roll out, update, record."""
+
+import math
+import random
+import statistics
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+
+from ..core.episode import Episode
+from ..core.errors import RunError, UsageError
+from ..core.progress import log
+from ..core.seeds import derive_seed
+from ..learning import schedules
+from ..learning.advantages import has_signal
+from ..learning.learner import Learner
+from ..registry.metrics import has_metric, record_metrics
+from ..reporting.statistics import summarise
+from ..rollout.passes import Group
+from .checkpoints import validation_metric
+from .evaluation import as_metrics, evaluate
+from .final_test import final_test
+from .saving import latest_state, save
+from .session import Result, Session
+from .splits import Splits, training_splits
+from .stored_groups import stored_groups
+from .trainability import check_grpo, check_start
+
+SOLVED_AFTER = 5
+
+Groups = list[list[Episode]]
+
+
+@dataclass
+class Position:
+    """Where training stands after `step` of `steps`. With the optimiser's state, it is all that a resume needs."""
+
+    step: int = 0
+    steps: int = 0
+    tasks_drawn: int = 0
+    steps_without_signal: int = 0
+    steps_at_the_top: int = 0
+    lowest: float = math.inf
+    highest: float = -math.inf
+    ended: str | None = None
+
+
+def run_training(session: Session) -> Result:
+    check_start(session.settings, session.start)
+    check_grpo(session.settings)
+    splits = training_splits(session)
+    if epochs := session.settings.train.num_train_epochs:
+        steps = math.ceil(epochs * len(splits.train) / session.settings.train.groups_per_step)
+        session.amend({"train.steps": steps, "train.num_train_epochs": None})
+    position = Trainer(session, splits).train()
+    result = {"steps": position.step, "ended": position.ended or "finished", **final_test(session, splits.test)}
+    if position.steps_without_signal == position.step and not position.ended and not position.steps_at_the_top:
+        log.warning("No group had signal in any step, so the policy has learnt nothing from its rewards.")
+    if position.ended == "stalled":
+        groups = position.steps_without_signal * session.settings.train.groups_per_step
+        raise RunError(
+            f"0 of {groups} groups have signal in the last {position.steps_without_signal} steps: each group's rewards "
+            "tie, so there is nothing to learn from.\nGive partial credit, raise --temperature or --num-generations, "
+            f"or warm-start with `grpoctl sft`. The checkpoint and its test are kept: grpoctl show {session.run.name}"
+        )
+    return result
+
+
+class Trainer:
+    def __init__(self, session: Session, splits: Splits) -> None:
+        self.session, self.splits = session, splits
+        self.stored, self.stored_off_policy = stored_groups(session, splits.train)
+        self.settings = settings = session.settings
+        rollout = settings.rollout
+        policy = session.load(session.start.folder, trainable=True)
+        longest = rollout.max_new_tokens * rollout.max_turns
+        self.learner = Learner(policy, settings.grpo, settings.train, rollout.temperature, longest)
+        self.at = Position()
+        if state := latest_state(session):
+            self.learner.optimiser.restore(state[0])
+            self.at = Position(**state[1])
+
+    def train(self) -> Position:
+        steps = self.settings.train.steps
+        if self.at.step == 0:
+            self.validate(0)
+        self.session.report("Training", self.at.step, steps)
+        while self.at.steps < steps or not (self.at.ended or self.at.step == steps):
+            if self.at.ended:  # It ended early, and has been given more steps since.
+                self.at = replace(self.at, ended=None, steps_without_signal=0, steps_at_the_top=0)
+            step = self.at.step = self.at.step + 1
+            self.at.steps = self._horizon(step)
+            metrics = self.take_step(step)
+            record_metrics(self.session.home, self.session.run.name, step, metrics)
+            self.session.report("Training", step, steps, metrics)
+            last = step == self.at.steps or self.at.ended
+            validated = (last or _due(step, self.settings.eval.eval_steps)) and self.validate(step)
+            if last or validated or _due(step, self.settings.checkpoint.save_steps):
+                save(self.session, step, self.learner.optimiser.state(), asdict(self.at))
+        return self.at
+
+    def take_step(self, step: int) -> dict[str, float]:
+        began = time.perf_counter()
+        if not has_metric(self.session.home, self.session.run.name, step, "loss"):  # Else it was trained as it is.
+            self.session.episodes.reopen_errors(step, "train")
+        taken = self._take_stored(step)
+        played = taken or self._play(step, self.settings.train.groups_per_step, [])
+        groups, episodes = self._refill(step, played) if not taken else played, [e for group in played for e in group]
+        sampled = time.perf_counter()
+        rate = schedules.learning_rate(self.settings.train, step, self.at.steps)
+        beta = schedules.beta(self.settings.grpo, step, self.at.steps)
+        seed = derive_seed(self.settings.run.seed, "update", step)
+        off_policy = bool(taken) and (step > 1 or self.stored_off_policy)
+        learnt = self.learner.update(self._shuffled(groups, seed), rate, beta, off_policy, seed)
+        self._watch(groups)
+        logprobs = [logprob for episode in episodes for turn in episode.turns for logprob in turn.logprobs]
+        return {
+            **as_metrics(asdict(summarise(episodes))),  # Of the first draw: refills would favour middling tasks.
+            **learnt,
+            "entropy": -statistics.fmean(logprobs or [0.0]),
+            "learning_rate": rate,
+            "beta": beta,
+            "groups": len(groups),
+            "groups_with_signal": sum(map(_has_signal, groups)),
+            "tokens_per_second": len(logprobs) / (time.perf_counter() - began),
+            "rollout_seconds": sampled - began,
+            "step_seconds": time.perf_counter() - began,
+        }
+
+    def validate(self, step: int) -> bool:
+        if not self.splits.val:
+            return False
+        metrics = as_metrics(evaluate(self.session, self.splits.val, step, "val", "Validating"), "val/")
+        chosen = self.settings.checkpoint.metric_for_best_model
+        if step == 0 and validation_metric(chosen) not in metrics:
+            parts = [name.removeprefix("val/reward/") for name in metrics if name.startswith("val/reward/")]
+            raise UsageError(
+                f"Validation gives no {chosen!r} to pick the best checkpoint by. It has: {['reward', *parts]}"
+            )
+        record_metrics(self.session.home, self.session.run.name, step, metrics)
+        self.session.report("Validation", step, self.settings.train.steps, metrics)
+        return True
+
+    def _horizon(self, step: int) -> int:
+        """The run's length when `step` was first taken, so that extending a run never changes its past."""
+        earlier = [steps for until, steps in self.session.run.provenance.get("horizons", []) if step <= until]
+        return int(earlier[0]) if earlier else self.settings.train.steps
+
+    def _take_stored(self, step: int) -> Groups:
+        size = self.settings.train.groups_per_step
+        source = enumerate(self.stored[(step - 1) * size : step * size])
+        groups = [[replace(e, step=step, split="train", group=index) for e in group] for index, group in source]
+        self.session.episodes.add(*(episode for group in groups for episode in group))
+        return groups
+
+    def _play(self, step: int, count: int, earlier: Groups) -> Groups:
+        tasks, size = self.splits.train, self.settings.rollout.num_generations
+        draws = Counter(group[0].task.id for group in earlier)
+        groups = []
+        for index in range(len(earlier), len(earlier) + count):
+            task = tasks[schedules.task_index(self.at.tasks_drawn, len(tasks), self.settings.run.seed)]
+            groups.append(Group(index, task, range(draws[task.id] * size, (draws[task.id] + 1) * size)))
+            draws[task.id] += 1
+            self.at.tasks_drawn += 1
+        ended = self.session.play(groups, step, "train", self.settings.rollout.temperature, "Playing")
+        return sorted(ended, key=lambda group: group[0].group)
+
+    def _refill(self, step: int, groups: Groups) -> Groups:
+        """Dynamic sampling (DAPO): new tasks take the place of groups that tied."""
+        played = list(groups)
+        for _ in range(self.settings.grpo.refill_rounds):
+            useful = [group for group in groups if _has_signal(group)]
+            if len(useful) == len(groups):
+                break
+            fresh = self._play(step, len(groups) - len(useful), played)
+            played, groups = played + fresh, useful + fresh
+        return groups
+
+    def _shuffled(self, groups: Groups, seed: int) -> Groups:
+        if not self.settings.reward.shuffle:
+            return groups
+        stream = random.Random(seed)
+        scored = [[episode for episode in group if episode.reward is not None] for group in groups]
+        return [
+            [replace(e, reward=other.reward) for e, other in zip(group, stream.sample(group, len(group)), strict=True)]
+            for group in scored
+        ]
+
+    def _watch(self, groups: Groups) -> None:
+        """End the run once there has long been nothing to learn."""
+        at = self.at
+        scored = [(e.reward, e.success) for group in groups for e in group if e.reward is not None]
+        rewards = [reward for reward, _ in scored]
+        at.lowest, at.highest = min([at.lowest, *rewards]), max([at.highest, *rewards])
+        # Where the environment defines no success, the top is the best reward yet, if a worse one was ever seen.
+        top = bool(scored) and all(at.lowest < r == at.highest if won is None else won for r, won in scored)
+        tied = not any(map(_has_signal, groups))
+        at.steps_without_signal = at.steps_without_signal + 1 if tied else 0
+        at.steps_at_the_top = at.steps_at_the_top + 1 if tied and top else 0
+        if at.steps_at_the_top >= min(SOLVED_AFTER, self.settings.grpo.patience):
+            at.ended = "solved"
+        elif at.steps_without_signal >= self.settings.grpo.patience:
+            at.ended = "solved" if top else "stalled"
+
+
+def _has_signal(group: Sequence[Episode]) -> bool:
+    rewards = [episode.reward for episode in group if episode.reward is not None]
+    return len(rewards) > 1 and has_signal(rewards)
+
+
+def _due(step: int, every: int) -> bool:
+    return bool(every) and step % every == 0

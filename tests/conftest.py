@@ -1,0 +1,72 @@
+import json
+import os
+import textwrap
+from pathlib import Path
+
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1"}
+
+import pytest
+from hypothesis import settings
+from tiny import make_model
+from typer.testing import CliRunner
+
+from grpoctl.cli import app
+
+pytest_plugins = ["sandbox_fixtures"]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    """`tiny_models("qwen3", vocab_size=1000)` is the folder of such a model."""
+    root = tmp_path_factory.mktemp("models")
+    return lambda *architecture, **changes: make_model(root, *architecture, **changes)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tiny_models):
+    return tiny_models()
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty home, and a scratch folder to work in."""
+    monkeypatch.setenv("GRPOCTL_HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def write(home):
+    def write(name, text):
+        Path(name).write_text(textwrap.dedent(text))
+        return name
+
+    return write
+
+
+class Cli:
+    """`cli(...)` runs a command and checks its exit status. `cli.json(...)` gives its JSON."""
+
+    def __call__(self, *arguments, status=0):
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    def json(self, *arguments, status=0):
+        return json.loads(self(*arguments, "--json", status=status).stdout)
+
+
+@pytest.fixture
+def cli(home):
+    return Cli()
+
+
+@pytest.fixture
+def letters(write, tiny_model):
+    """Options for a task on which a tiny model has signal and learns: to write lower-case letters."""
+    write("letters.jsonl", "".join(json.dumps({"prompt": f"Say {n}."}) + "\n" for n in range(60)))
+    write("letters.py", "def score(completion):\n    return sum('a' <= c <= 'z' for c in completion) / 8\n")
+    return ["--model", tiny_model, "--data", "letters.jsonl", "--reward", "letters.py:score", "--max-new-tokens", 6]

@@ -1,0 +1,71 @@
+"""Tiny random models with a byte-level tokenizer, made on the spot."""
+
+import functools
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+END_OF_TEXT, IM_START, IM_END = 0, 1, 2
+MERGES = [("h", "e"), ("he", "l"), ("l", "o"), ("hel", "lo")]
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+ARCHITECTURES = {
+    "llama": ("llama", {}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "sliding": ("mistral", {"sliding_window": 6}),
+    "hybrid": ("qwen3_5_text", HYBRID),
+    "hybrid_moe": ("qwen3_5_moe_text", {**HYBRID, **EXPERTS, "shared_expert_intermediate_size": 16}),
+    "moe": ("qwen3_moe", {"head_dim": 16, **EXPERTS}),
+}
+
+
+def tokenizer(template=CHATML):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    words = special + sorted(pre_tokenizers.ByteLevel.alphabet()) + ["".join(merge) for merge in MERGES]
+    core = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, MERGES))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(special)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|im_end|>", pad_token="<|im_end|>", chat_template=template
+    )
+
+
+@functools.cache
+def make_model(root, architecture="llama", **changes):
+    """Save a 2-layer model under `root` and give its folder. `changes` go into its configuration."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    words = tokenizer()
+    model_type, particulars = ARCHITECTURES[architecture]
+    shape = {
+        "vocab_size": len(words),
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 8192,
+        "initializer_range": 0.1,
+        "bos_token_id": None,
+        "eos_token_id": IM_END,
+        "pad_token_id": IM_END,
+    }
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape | particulars | changes))
+    folder = root / "-".join([architecture, *(f"{key}{value}" for key, value in changes.items())])
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
+    return str(folder)
