@@ -30,11 +30,11 @@ def task_of(row: Mapping[str, Any], source: str) -> Task:
         prompt = _without_reply(prompt, column, data, source)
     if not any(message.content.strip() for message in messages_of(prompt)):
         raise UsageError(f"{source}: the prompt is empty. Fill it in or drop the row.")
-    # The id is the same however the file names its prompt, capitalises its header or leaves a value out.
-    others = {key.lower(): value for key, value in data.items() if value is not None and key != "split"}
+    # As text, so that the id is the same in a CSV file. Notes in other columns do not make another task.
+    answers = [str(value) for key, value in data.items() if key.lower() == "answer" and value is not None]
     if column in ("text", "question"):
         data[column] = prompt  # Reward functions written for the file ask for it by this name.
-    return Task(content_id(prompt, others), {"prompt": prompt, **data}, source=source)
+    return Task(content_id(prompt, answers), {"prompt": prompt, **data}, source=source)
 
 
 def messages_of(prompt: str | list[dict[str, Any]]) -> list[Message]:

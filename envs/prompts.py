@@ -1,5 +1,6 @@
 """One reply to each prompt of a file, scored by `--reward` alone."""
 
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ Splits = dict[Split, list[Task]]
 
 class Prompts(Env):
     rewarded = False
+    reads_data = True
     defaults: ClassVar[Mapping[str, Any]] = {"rollout.max_turns": 1, "rollout.max_new_tokens": 512}
     cpu_defaults: ClassVar[Mapping[str, Any]] = {"rollout.max_new_tokens": 128}
 
@@ -51,11 +53,15 @@ class Prompts(Env):
 
 
 def _read(path: str) -> list[Task]:
-    """The file's tasks. A repeated row is a task of its own, so its id gains a number."""
+    """The file's tasks. Where prompt and answer are not enough, an id takes in the other columns, then a number."""
+    rows = [task_of(row.data, row.source) for row in read_rows(path)]
+    alike = Counter(task.id for task in rows)
     tasks, repeats = [], []
     seen: Counter[str] = Counter()
-    for row in read_rows(path):
-        task = task_of(row.data, row.source)
+    for task in rows:
+        if alike[task.id] > 1:
+            columns = {key.lower(): value for key, value in task.data.items() if value is not None and key != "split"}
+            task = replace(task, id=content_id(columns))
         seen[task.id] += 1
         if seen[task.id] > 1:
             task = replace(task, id=f"{task.id}-{seen[task.id]}")
@@ -67,8 +73,9 @@ def _read(path: str) -> list[Task]:
 
 
 def _place(task: Task) -> float:
-    """A number from 0 to 1 that prompts share if they differ only in case, spacing or being a string or a chat."""
-    words = [message.content.casefold().split() for message in messages_of(task.data["prompt"])]
+    """A number from 0 to 1 that prompts share if they differ only in case, spacing, Unicode form or being a chat."""
+    texts = [unicodedata.normalize("NFKC", message.content) for message in messages_of(task.data["prompt"])]
+    words = [text.casefold().split() for text in texts]
     return int(content_id(words), 16) / 16**16
 
 

@@ -125,7 +125,7 @@ def _parse_math(text: str) -> list[Any]:
 
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its own time limits are off.
     latex = text.strip().removesuffix(".").strip("$")
-    if re.search(r"\d\s+\d", latex) and not re.search(r"\d\s+\d+/\d", latex):  # It would read `3 4` as one number.
+    if re.fullmatch(r"[-\d.]+(\s+[\d.]+)+", latex):  # It would read the list `3 4` as one number.
         return [latex]
     config = [LatexExtractionConfig(boxed_match_priority=0)]
     return list(parse(f"\\boxed{{{latex}}}", config, extraction_mode="first_match", parsing_timeout=None))

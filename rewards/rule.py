@@ -1,15 +1,20 @@
 """What the built-in rewards share: TRL's signature around a score for one reply."""
 
 import json
+import resource
 import signal
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 from pydantic import ConfigDict
 
 OPTIONS = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+_SPARE_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -56,15 +61,29 @@ def holds_within(seconds: float, test: Callable[[], object]) -> bool:
         return bool(test())
     before = signal.signal(signal.SIGPROF, expire)
     try:
-        try:
-            signal.setitimer(signal.ITIMER_PROF, seconds, 0.1)  # It repeats, in case of a bare `except`.
-            return bool(test())
-        finally:
-            signal.setitimer(signal.ITIMER_PROF, 0)
+        with _memory_capped():
+            try:
+                signal.setitimer(signal.ITIMER_PROF, seconds, 0.1)  # It repeats, in case of a bare `except`.
+                return bool(test())
+            finally:
+                signal.setitimer(signal.ITIMER_PROF, 0)
     except (_OutOfTime, RecursionError, MemoryError, OverflowError):
         return False
     finally:
         signal.signal(signal.SIGPROF, before)
+
+
+@contextmanager
+def _memory_capped() -> Iterator[None]:
+    """On Linux. Rounding `2.5^{10^{10}}` asks for gigabytes in one step, which no timer can interrupt."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+    if (pages := Path("/proc/self/statm")).exists():
+        cap = int(pages.read_text().split()[0]) * resource.getpagesize() + _SPARE_BYTES
+        resource.setrlimit(resource.RLIMIT_AS, (cap if soft == resource.RLIM_INFINITY else min(cap, soft), hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
 
 
 def strict_json(text: str) -> Any:

@@ -70,7 +70,9 @@ class _Cursor:
             raise too_deep(source) from None
         except json.JSONDecodeError as error:
             place = f"column {error.colno}" if error.lineno == line else f"line {error.lineno}"
-            raise UsageError(f"{source}: broken JSON: {error.msg.removesuffix(' at')} at {place}.") from error
+            raise UsageError(
+                f"{source}: broken JSON: {error.msg.removesuffix(' at')} at {place}. Fix or drop the row."
+            ) from error
         except ValueError as error:
             raise UsageError(f"{source}: a number has too many digits. Put it in quotes.") from error
         if len(_unwrap(value)) == 1:

@@ -37,7 +37,7 @@ def find_env(spec: str) -> type[Env]:
     for method in ("reset", "step"):
         if getattr(found, method, None) in (None, getattr(Env, method)):
             raise UsageError(f"{spec} has no {method} method. An environment needs reset(task) and step(reply).")
-    return found if issubclass(found, Env) else _as_env(found)
+    return found if issubclass(found, Env) else _as_env(cast(Any, found))
 
 
 def find_function(spec: str) -> Callable[..., Any]:

@@ -32,11 +32,16 @@ def decode(raw: bytes, name: str) -> str:
             f"{name}:{line}: this line is not valid {encoding.upper()}. Save the file as UTF-8."
         ) from error
     if "\0" in text:
-        raise UsageError(f"{name} is not a text file. Save it as JSONL, JSON, CSV, TSV, Parquet or plain text.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UsageError(
+            f"{name}:{line}: a NUL byte, so this is not text. Remove it, or save the data as JSONL or CSV."
+        )
     if encoding == "windows-1252":
         warnings.warn(f"{name} is not UTF-8, so it was read as Windows-1252.", stacklevel=1)
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    return re.sub("^\ufeff+", "", text, flags=re.MULTILINE).rstrip("\x1a")  # Joined files keep each one's mark.
+    text = re.sub("^\ufeff+", "", text, flags=re.MULTILINE).rstrip("\x1a")  # Joined files keep each one's mark.
+    fenced = re.fullmatch(r"```\w*(\n.*)\n```\s*", text, re.DOTALL)  # Pasted from a chat.
+    return fenced[1] if fenced else text
 
 
 def check_size(size: int, source: str) -> None:

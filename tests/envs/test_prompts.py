@@ -52,8 +52,11 @@ def test_an_id_depends_on_content_alone(splits):
         return splits([row], training=False)["test"][0].id
 
     clean = id_of({"prompt": "Hi", "answer": "7"})
-    assert id_of({"Answer": "7", " Prompt ": "Hi", "note": None}) == id_of({"QUESTION": "Hi", "answer": "7"}) == clean
+    assert id_of({"Answer": "7", " Prompt ": "Hi", "note": "new"}) == id_of({"QUESTION": "Hi", "answer": 7}) == clean
     assert id_of({"prompt": "Hi", "answer": "007"}) != clean
+    rows = [{"prompt": "Hi", "secret": 1}, {"prompt": "Hi", "secret": 2}]
+    forward, backward = ([task.id for task in splits(order, training=False)["test"]] for order in (rows, rows[::-1]))
+    assert forward == backward[::-1] != backward
 
 
 def test_training_holds_out_a_tenth_twice_and_more_rows_move_none(splits):
@@ -70,7 +73,9 @@ def test_three_prompts_are_enough_for_three_splits(splits, holdout):
 
 
 def test_rows_that_share_a_prompt_share_a_split(splits):
-    alike = [{"messages": [{"role": "user", "content": f"QUESTION  {number}"}], "answer": 1} for number in range(50)]
+    alike = [
+        {"messages": [{"role": "user", "content": f"\uff31UESTION\xa0 {number}"}], "answer": 1} for number in range(50)
+    ]
     with pytest.warns(UserWarning, match=r"repeat.*my\.jsonl:51.* and 47 more"):
         found = splits(numbered(50) * 2 + alike)
     assert len({task.id for tasks in found.values() for task in tasks}) == 150

@@ -54,6 +54,7 @@ def test_encodings_and_line_endings_change_nothing(read, name, text, ending, enc
         ("a.json", JSONL),
         ("a.json", json.dumps({"version": 1, "data": ROWS})),
         ("a.txt", JSONL),
+        ("a.csv", f"```csv\n{CSV}```\n"),
         ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)),
     ],
 )
@@ -140,6 +141,7 @@ REFUSED = [
     ("a.csv", "prompt,answer\n", "no rows"),
     ("a.jsonl", "", "no rows"),
     ("a.txt", "é\n".encode() + b"\xe9", r"a\.txt:2: .*not valid UTF-8"),
+    ("a.txt", "one\ntwo\0", r"a\.txt:2: a NUL byte"),
     ("a.xlsx", b"PK\x03\x04", "Save the sheet as CSV"),
     ("a.parquet", b"PAR1 cut", "not a whole Parquet file"),
     ("a.jsonl.gz", gzip.compress(b"{}")[:-4], "Cannot read"),

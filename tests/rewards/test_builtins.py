@@ -1,4 +1,7 @@
+import sys
+
 import pytest
+from grpoctl.rewards.rule import holds_within
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -66,6 +69,7 @@ def score(name, text, row=None, **options):
             ["0.5", r"So \boxed{\frac{2}{4}}.", "The answer is $1/2$.", r"Answer: \(0.5\)"],
             ["2", r"\boxed{1} or \boxed{1/2}", "1, 2, 0.5"],
         ),
+        ("math", r"\log_2 8", ["3"], ["28"]),
         ("math", "(x+1)^2", [r"\boxed{x^2+2x+1}"], [r"\boxed{x^2+1}"]),
         (
             "math",
@@ -158,6 +162,12 @@ def test_a_reply_that_is_slow_to_check_scores_0():
     assert score("json_schema", '"' + "a" * 99 + 'b"', schema={"pattern": "(a+)+$"}) == 0
     for bomb in ("9^{9^{9^{9}}}", "(10^{9})!", "(" * 400 + "1" + ")" * 400):
         assert score("math", rf"\boxed{{{bomb}}}", {"answer": "2"}, seconds=0.3) == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="The cap reads /proc.")
+def test_a_check_that_asks_for_a_gigabyte_fails_and_the_cap_is_lifted():
+    assert not holds_within(60, lambda: bytes(1 << 30))
+    assert len(bytes(1 << 30)) == 1 << 30
 
 
 @pytest.mark.parametrize(
