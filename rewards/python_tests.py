@@ -1,0 +1,97 @@
+"""A reward that runs a completion's code against its row's tests, in a sandbox."""
+
+import ast
+import builtins
+import re
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import Any
+
+from grpoctl import Context, open_sandbox
+
+from ..envs.swe.replies import code_blocks
+from ..envs.swe.stubs import parse
+from ..envs.swe.testing import Pytest, reaching
+
+WORKERS = 8
+FILE = "test_solution.py"
+
+# Not `import *`: the solution could then replace a built-in that the tests use, or add tests of its own.
+_HEADER = """import solution as _solution
+globals().update({{name: getattr(_solution, name) for name in {names!r} if hasattr(_solution, name)}})
+"""
+_ASSERTS = """import pytest as _pytest
+@_pytest.mark.parametrize("number", range({count}))
+def test_assert_number(number):
+    exec({chunks!r}[number], _variables)
+_variables = {{name: globals().pop(name) for name in {names!r} if hasattr(_solution, name)}}
+"""
+
+
+def python_tests(
+    completions: Sequence[str | Sequence[Mapping[str, Any]]],
+    tests: Sequence[str | Sequence[str] | None],
+    run_context: Context,
+    timeout: float = 10.0,
+    **_: Any,
+) -> list[float | None]:
+    """The share of the row's tests that pass: pytest functions, or plain `assert` statements."""
+
+    def score(completion: str | Sequence[Mapping[str, Any]], row: str | Sequence[str] | None) -> float | None:
+        if not row:
+            return None
+        text = completion if isinstance(completion, str) else completion[-1].get("content") or ""
+        return _score(text, row if isinstance(row, str) else "\n".join(row), run_context, timeout)
+
+    with ThreadPoolExecutor(WORKERS) as pool:
+        return list(pool.map(score, completions, tests))
+
+
+def _score(reply: str, tests: str, context: Context, timeout: float) -> float:
+    test_file = _test_file(tests)
+    blocks = code_blocks(reply)
+    # A block that defines nothing is usually an example of use, or its output.
+    blocks = [block for block in blocks if re.search(r"^(async def|def|class|import|from) ", block, re.M)] or blocks
+    code = "\n".join(blocks).encode(errors="replace")
+    if not code or reaching(code):
+        return 0.0
+    with open_sandbox(context) as sandbox:
+        sandbox.write({"solution.py": code, FILE: test_file.encode()})
+        report = Pytest(sandbox, ["."], timeout).run([FILE], watched=["solution.py"])
+    tests_use_any = re.search(r"\bANY\b", tests)
+    if not report.passed or any(not (tests_use_any and "(_ANY)" in found) for found in report.forgeries):
+        return 0.0
+    return len(report.passed) / report.collected
+
+
+def _test_file(tests: str) -> str:
+    """A broken row raises: it is not the policy's failure."""
+    statements = parse(tests).body
+    names = sorted({*re.findall(r"[^\W\d]\w*", tests)} - {*vars(builtins), "pytest", "pytestmark"})
+    if any(map(_is_test, statements)):
+        header = _HEADER.format(names=[name for name in names if not name.lower().startswith("test")])
+        futures = [ast.unparse(node) for node in statements if getattr(node, "module", None) == "__future__"]
+        rest = [ast.unparse(node) for node in statements if getattr(node, "module", None) != "__future__"]
+        return "\n".join([*futures, header, *rest])
+    chunks = _chunks(statements)
+    return _HEADER.format(names=names) + _ASSERTS.format(count=len(chunks), chunks=chunks, names=names)
+
+
+def _is_test(node: ast.stmt) -> bool:
+    if isinstance(node, ast.ClassDef):
+        return any(map(_is_test, node.body))
+    return isinstance(node, ast.FunctionDef) and node.name.startswith("test")
+
+
+def _chunks(statements: list[ast.stmt]) -> list[str]:
+    """One test for each statement that asserts, with the statements that lead up to it. The last takes what follows."""
+    definitions = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+    asserting = [any(isinstance(node, ast.Assert) for node in ast.walk(statement)) for statement in statements]
+    if not any(asserting) or isinstance(statements[-1], definitions):
+        raise ValueError(
+            "The row's tests check nothing. Give test functions or asserts, and call any `check` function."
+        )
+    ends = [at + 1 for at, node in enumerate(statements) if asserting[at] and not isinstance(node, definitions)]
+    cuts = [0, *ends[:-1], len(statements)]
+    return ["\n".join(map(ast.unparse, statements[start:end])) for start, end in pairwise(cuts)]
