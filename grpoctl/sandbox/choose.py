@@ -10,6 +10,7 @@ from . import labels
 from .base import Sandbox
 from .bubblewrap import open_bubblewrap
 from .container import ENGINES, find_engine, open_container, remove_containers
+from .pods import open_pod, remove_pods
 from .toolkit import pytest_folder
 from .unconfined import open_unconfined, remove_folders
 
@@ -29,14 +30,16 @@ def open_sandbox(
         kind = "bubblewrap"
     if image and kind in ("bubblewrap", "none"):
         raise UsageError(f"--sandbox {kind} cannot run the image {image}. Use --sandbox docker, podman or kubernetes.")
-    folders = [Path(path).resolve(strict=True) for path in libraries] + (
-        [] if image else [pytest_folder(context.cache)]
-    )
+    folders = [Path(path).resolve(strict=True) for path in libraries]
+    if image is None:
+        folders.append(pytest_folder(context.cache))
     labels.note(context, kind)
     if kind == "bubblewrap":
         return open_bubblewrap(context, workdir, folders)
     if kind == "none":
         return open_unconfined(context, folders)
+    if kind == "kubernetes":
+        return open_pod(context, image, workdir, folders)
     return open_container(context, kind, image, workdir, folders)
 
 
@@ -50,6 +53,8 @@ def remove_leftovers(context: Context) -> None:
         try:
             if note.name in ENGINES:
                 remove_containers(context, note.name)
+            elif note.name == "kubernetes":
+                remove_pods(context)
             elif note.name == "none":
                 remove_folders(context)
         except (RunError, UsageError, OSError) as error:

@@ -1,6 +1,5 @@
 """Reading and writing in folders that hostile code has arranged."""
 
-# ruff: noqa: PTH (importing pathlib would double the supervisor's start-up time)
 from __future__ import annotations
 
 import os
@@ -84,7 +83,7 @@ def make_folder(path: str) -> None:
         remove(path)
         os.mkdir(path)
     elif os.stat(path).st_mode & 0o700 != 0o700 and os.stat(path).st_uid == os.geteuid():
-        try:  # noqa: SIM105 (contextlib is slow to import)
+        try:
             os.chmod(path, 0o755)
         except OSError:
             pass

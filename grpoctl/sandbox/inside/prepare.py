@@ -1,6 +1,5 @@
 """What the supervisor does once, before any of the policy's code runs."""
 
-# ruff: noqa: PTH (importing pathlib would double the supervisor's start-up time)
 from __future__ import annotations
 
 import os

@@ -1,6 +1,5 @@
 """Answers the host's requests one at a time, and ends everything when the host hangs up or dies."""
 
-# ruff: noqa: PTH (importing pathlib would double the supervisor's start-up time)
 from __future__ import annotations
 
 import marshal
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
 TICK = 0.05
 LINE_BYTES = 16 << 20
 CHUNK = 1 << 16
+EINVAL = 22
 
 
 class Child:
@@ -50,7 +50,7 @@ class Child:
 
 
 class Supervisor:
-    """Each public method is a request, and returns the fields of its answer."""
+    """Methods from `setup` to `read` are requests, and return the fields of its answer."""
 
     def __init__(self, plan: dict[str, Any]) -> None:
         self.plan = plan
@@ -59,6 +59,7 @@ class Supervisor:
         self.watch = watch.Watch(plan["memory"], plan["processes"], plan["disk"], plan["root"])
         self.next_check = 0.0
         self.variables: dict[str, str] = {}
+        self.null = os.open(os.devnull, os.O_RDWR)
         self.wakeup, ring = os.pipe()
         os.set_blocking(ring, False)
         signal.set_wakeup_fd(ring, warn_on_full_buffer=False)
@@ -126,12 +127,9 @@ class Supervisor:
     def _spawn(self, command: list[str], env: dict[str, str], keep: bool) -> Child:
         stdin, feed = os.pipe()
         drain, stdout = os.pipe()
-        if not keep:
-            os.close(stdin)
-            stdin = os.open(os.devnull, os.O_RDONLY)
         pid = os.fork()
         if pid == 0:
-            self._become(command, env, [stdin, stdout, os.open(os.devnull, os.O_WRONLY) if keep else stdout])
+            self._become(command, env, [stdin, stdout, self.null] if keep else [self.null, stdout, stdout])
         os.close(stdin)
         os.close(stdout)
         os.set_blocking(feed, False)
@@ -202,7 +200,7 @@ class Supervisor:
                 signalled = os.WIFSIGNALED(status)
                 self.children[pid].status = 128 + os.WTERMSIG(status) if signalled else os.WEXITSTATUS(status)
 
-    def _receive(self) -> Any:
+    def receive(self) -> Any:
         while self.children and not select.select([0], [], [], TICK)[0]:
             self._tend()
         size = int.from_bytes(sys.stdin.buffer.read(8), "big")
@@ -224,11 +222,11 @@ def serve(plan: dict[str, Any]) -> NoReturn:
     try:
         send([b"0", *supervisor.setup()])
         while True:
-            request, arguments = supervisor._receive()
+            request, arguments = supervisor.receive()
             try:
                 answer = [b"0", *getattr(supervisor, request)(*arguments)]
-            except OSError as error:
-                answer = [b"%d" % (error.errno or 5), str(error).encode(errors="replace")]
+            except (OSError, ValueError) as error:  # A path can hold a null byte.
+                answer = [b"%d" % (getattr(error, "errno", 0) or EINVAL), str(error).encode(errors="replace")]
             send(answer)
     except (EOFError, ConnectionError):
         pass

@@ -1,6 +1,5 @@
 """The limits that hold for a sandbox's processes together, and ending those processes."""
 
-# ruff: noqa: PTH, SIM105 (importing pathlib and contextlib would double the supervisor's start-up time)
 from __future__ import annotations
 
 import os
