@@ -15,7 +15,7 @@ ALPHA = 0.05
 GRID = 256
 """The most steps into which the test divides the largest difference, when there are many."""
 COUNTING_BUDGET = 200_000_000
-"""Additions that the exact test may take (about 0.2 s). Past it there are over a thousand differences."""
+"""Additions that the exact test may take. Past it there are over a thousand differences."""
 
 
 @dataclass(frozen=True)

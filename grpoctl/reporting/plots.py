@@ -153,7 +153,7 @@ def _each_task(axes: "Axes", pairs: Sequence[tuple[float, float]]) -> dict[str, 
     """A stroke from A to B for each task. Sorting keeps them apart where a scatter of pass/fail would be four dots."""
     from matplotlib.lines import Line2D
 
-    before, after = zip(*sorted(pairs, key=lambda pair: (change(*pair), pair)), strict=True)
+    before, after = zip(*sorted(pairs), strict=True)
     places = range(1, len(pairs) + 1)
     colours = [GREEN if change(old, new) > 0 else RED for old, new in zip(before, after, strict=True)]
     few = len(pairs) <= FEW
@@ -161,7 +161,7 @@ def _each_task(axes: "Axes", pairs: Sequence[tuple[float, float]]) -> dict[str, 
     size = 30 if few else max(2, 1200 / len(pairs))
     axes.scatter(places, before, s=size * 2.2, color=GREY, linewidths=0, zorder=3)
     axes.scatter(places, after, s=size, color=BLUE, linewidths=0, zorder=4)
-    axes.set_xlabel("tasks, from the largest fall to the largest rise")
+    axes.set_xlabel("tasks, in order of A's score")
     _whole_ticks(axes)
     return {"up": Line2D([], [], color=GREEN), "down": Line2D([], [], color=RED)}
 
