@@ -49,6 +49,11 @@ def pytest_folder(cache: Path) -> Path:
 
 def _fill(folder: Path) -> None:
     for distribution in _distributions().values():
+        if distribution.read_text("RECORD") is None:  # A system's package manager leaves no list of files.
+            package = Path(str(distribution.locate_file(distribution.name.lower())))
+            for name in ("pytest", "_pytest") if package.name == "pytest" else (package.name,):
+                shutil.copytree(package.with_name(name), folder / name, ignore=shutil.ignore_patterns("*.pyc"))
+            continue
         for file in distribution.files or ():
             if file.parts[0] != ".." and file.suffix != ".pyc" and file.name != "direct_url.json":
                 (folder / file).parent.mkdir(parents=True, exist_ok=True)
