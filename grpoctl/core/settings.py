@@ -157,8 +157,13 @@ class TrainSettings(Section):
 class WarmStartSettings(Section):
     """For `sft` and `dpo`, which also read the optimiser's settings from `train`."""
 
+    data: str | None = about(None, "A file of examples, or a Hub data set, in place of `train.from_run`.")
     batch_size: Count = about(8, "Examples in each step.")
+    min_reward: float | None = about(
+        None, "`sft --from-run` imitates nothing below this. Unset: successes only, or if there are none, the mean."
+    )
     dpo_beta: Positive = about(0.1, "DPO's beta.")
+    dpo_loss_type: Literal["sigmoid", "hinge", "ipo", "apo_zero", "apo_down"] = about("sigmoid", "TRL's `loss_type`.")
 
 
 class EvalSettings(Section):

@@ -18,6 +18,7 @@ from ..registry.runs import TRAINING_KINDS, Run, all_runs
 from .references import Reference, resolve
 
 DEFAULT_MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": "Qwen/Qwen2.5-1.5B-Instruct"}
+WARM_STARTS = ("sft", "dpo")
 ENVIRONMENT = ("env", "data", "reward", "sandbox")
 PICKS = ("rollout.policy", "rollout.split", "rollout.seeds", "rollout.task_ids", "rollout.max_tasks")
 NEVER_INHERITED = ("model.device", "reward.shuffle", "lora.stack", "train.from_run", "train.allow_off_policy")
@@ -53,7 +54,9 @@ def configure(
     if source.run and source.run.kind not in TRAINING_KINDS and not start.run and not start.folder:
         start = source
     chosen = _merge(_inherited(start.run or source.run, kind), given)
-    if chosen.get("data.path"):
+    if "env.name" not in chosen and source.run and not chosen.get("data.path"):
+        chosen = _merge(_inherited(source.run, kind), chosen)
+    if chosen.get("data.path") or (kind in WARM_STARTS and chosen.get("warm_start.data")):
         chosen.setdefault("env.name", "prompts")
     if "env.name" not in chosen:
         chosen = _merge(_latest_environment(home), chosen)
@@ -62,8 +65,14 @@ def configure(
         raise UsageError(f"{chosen['env.name']} does not read --data. Your own class says so with reads_data = True.")
     device = _device(chosen.get("model.device", "auto"))
     below = flatten(env_class.defaults) | (flatten(env_class.cpu_defaults) if device == "cpu" else {})
+    below = without(below, "train") if kind in WARM_STARTS else below  # An environment's rate and length are GRPO's.
     settings = build(_merge(dict(defaults or {}), below, chosen))
     return changed(settings, _decided(settings, kind, start, device)), start
+
+
+def has_tasks(settings: Mapping[str, Any]) -> bool:
+    """False for the stored settings of a warm start on a file, where nothing named an environment."""
+    return settings["env"]["name"] != "prompts" or bool(settings["data"]["path"])
 
 
 def _normalised(layer: Layer) -> Layer:
@@ -75,7 +84,7 @@ def _normalised(layer: Layer) -> Layer:
     if "reward.functions" in layer:
         specs = [(spec, parse_reward(spec).target) for spec in settings.reward.functions]
         layer["reward.functions"] = [spec.replace(target, absolute(target), 1) for spec, target in specs]
-    for key in ("data.path", "data.eval_path", "model.name", "model.chat_template"):
+    for key in ("data.path", "data.eval_path", "warm_start.data", "model.name", "model.chat_template"):
         if layer.get(key) and (path := Path(str(layer[key])).expanduser()).exists():
             layer[key] = str(path.resolve())
         elif key == "model.chat_template" and layer.get(key):
@@ -110,6 +119,8 @@ def _inherited(run: Run | None, kind: str) -> Layer:
     if run is None:
         return {}
     layer = without(flatten(run.settings), *NEVER_INHERITED, "run.report_to", "warm_start")
+    if not has_tasks(run.settings):
+        layer = without(layer, *ENVIRONMENT, "rollout", "eval")
     if not (kind == run.kind == "train"):  # One kind's rate and length say nothing about another's.
         layer = without(layer, "grpo", "train", "checkpoint")
     if kind in TRAINING_KINDS or run.kind in TRAINING_KINDS:
@@ -118,7 +129,7 @@ def _inherited(run: Run | None, kind: str) -> Layer:
 
 
 def _latest_environment(home: Home) -> Layer:
-    runs = all_runs(home)
+    runs = [run for run in all_runs(home) if has_tasks(run.settings)]
     layer = without(within(flatten(runs[-1].settings), *ENVIRONMENT), *NEVER_INHERITED) if runs else {}
     name = layer.setdefault("env.name", "extract")
     log.info(f"No environment was named: using {name}" + (f", as {runs[-1].name} did." if runs else "."))

@@ -10,7 +10,7 @@ from ..core.progress import log
 from ..core.task import Split, Task
 from ..registry.episodes import EpisodeStore
 from ..registry.home import Home
-from ..registry.metrics import has_metric, record_metrics
+from ..registry.metrics import has_metric
 from ..registry.runs import TRAINING_KINDS, Run, lineage
 from ..reporting.statistics import summarise
 from ..rollout.passes import Group
@@ -103,5 +103,5 @@ def _figures(episodes: Sequence[Episode]) -> Result:
 
 
 def _finish(session: Session, split: Split, figures: Result) -> Result:
-    record_metrics(session.home, session.run.name, 0, as_metrics(figures), replace=True)
+    session.record(0, as_metrics(figures), replace=True)
     return {"split": split, **figures}

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from ..core.task import Task
 from ..registry.files import store_plot
-from ..registry.metrics import read_metrics, record_metrics
+from ..registry.metrics import read_metrics
 from ..registry.runs import update_run
 from ..reporting import plots
 from ..reporting.differences import paired
@@ -37,5 +37,5 @@ def final_test(session: Session, tasks: Sequence[Task]) -> Result:
 
 def _test(session: Session, tasks: Sequence[Task], step: int, stage: str) -> Result:
     figures = evaluate(session, tasks, step, "test", stage)
-    record_metrics(session.home, session.run.name, step, as_metrics(figures, "test/"))
+    session.record(step, as_metrics(figures, "test/"))
     return figures

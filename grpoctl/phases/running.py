@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from ..core.errors import UsageError
 from ..core.progress import OnProgress, log
 from ..registry.episodes import EpisodeStore
 from ..registry.files import stored_files
 from ..registry.home import Home, open_home
+from ..registry.metrics import read_metrics
 from ..registry.runs import TRAINING_KINDS, Run, get_run, update_run
 from .configuration import Asked, configure
 from .evaluation import run_collect, run_eval
@@ -23,20 +24,31 @@ def _train(session: Session) -> Result:
     return run_training(session)
 
 
-WORK: dict[str, Work] = {"collect": run_collect, "eval": run_eval, "train": _train}
-DEFAULTS: dict[str, dict[str, Any]] = {}
+def _warm_start(session: Session) -> Result:
+    from .warm_start import run_warm_start
+
+    return run_warm_start(session)
 
 
-class Phase:
-    """Call it to start a run of its kind.
+WORK: dict[str, Work] = {
+    "collect": run_collect,
+    "eval": run_eval,
+    "train": _train,
+    "sft": _warm_start,
+    "dpo": _warm_start,
+}
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "sft": {"train.num_train_epochs": 3, "train.lr_scheduler_type": "linear"},
+    "dpo": {"train.num_train_epochs": 3, "train.lr_scheduler_type": "linear"},
+}
 
-    `settings` maps dotted keys, as `--set` takes them, to values. `config` is a TOML file: by default
-    ./grpoctl.toml if it exists, and "" for none. `on_progress` is called with a `Progress` as the run goes.
-    """
+ARGUMENTS = """`settings` maps dotted keys, as `--set` takes them, to values. They stand above `config`, a TOML file
+(by default ./grpoctl.toml if it exists, and "" for none), which stands above the bundled `recipe`.
+`on_progress` is called with a `Progress` as the run goes. Returns what the command prints with --json.
+Raises `UsageError` for bad input, and `RunError` where the run could not go on."""
 
-    def __init__(self, kind: str) -> None:
-        self.kind = kind
 
+class Phase(Protocol):
     def __call__(
         self,
         settings: Mapping[str, Any] | None = None,
@@ -45,15 +57,39 @@ class Phase:
         recipe: str | None = None,
         config: str | Path | None = None,
         on_progress: OnProgress | None = None,
+    ) -> Result: ...
+
+
+def _phase(public_name: str, kind: str, summary: str) -> Phase:
+    """A plain function that starts a run of the kind, so that `help` shows its signature and its own words."""
+
+    def phase(
+        settings: Mapping[str, Any] | None = None,
+        *,
+        name: str | None = None,
+        recipe: str | None = None,
+        config: str | Path | None = None,
+        on_progress: OnProgress | None = None,
     ) -> Result:
         with open_home(create=True) as home:
-            resolved, start = configure(home, self.kind, Asked(settings or {}, recipe, config), DEFAULTS.get(self.kind))
-            return with_full_paths(home, begin(home, self.kind, name, resolved, start, WORK[self.kind], on_progress))
+            resolved, start = configure(home, kind, Asked(settings or {}, recipe, config), DEFAULTS.get(kind))
+            return with_full_paths(home, begin(home, kind, name, resolved, start, _work, on_progress))
+
+    phase.__name__ = phase.__qualname__ = public_name
+    phase.__doc__ = f"{summary}\n\n{ARGUMENTS}"
+    return phase
 
 
-collect = Phase("collect")
-evaluate = Phase("eval")
-train = Phase("train")
+def _work(session: Session) -> Result:
+    with session.trackers:
+        return WORK[session.run.kind](session)
+
+
+collect = _phase("collect", "collect", "Play tasks, and store the episodes.")
+evaluate = _phase("evaluate", "eval", "Play held-out tasks, and give their statistics. `model.adapter` is the REF.")
+train = _phase("train", "train", "Train with GRPO, validating on the way, and end with a held-out test.")
+sft = _phase("sft", "sft", "Imitate the best episodes of `train.from_run`, or the examples in `warm_start.data`.")
+dpo = _phase("dpo", "dpo", "Learn preferences from the groups of `train.from_run`, or the pairs in `warm_start.data`.")
 
 
 def resume(run: str, *, steps: int | None = None, on_progress: OnProgress | None = None) -> Result:
@@ -65,7 +101,7 @@ def resume(run: str, *, steps: int | None = None, on_progress: OnProgress | None
         if steps in (None, stored.settings["train"]["steps"]) and _owes_nothing(home, stored):
             log.info(f"{run} is done.")
             return with_full_paths(home, stored.result or {})
-        result = carry_on(home, run, WORK[stored.kind], on_progress, lambda run: _extended(home, run, steps))
+        result = carry_on(home, run, _work, on_progress, lambda run: _extended(home, run, steps))
         return with_full_paths(home, result)
 
 
@@ -80,7 +116,9 @@ def _extended(home: Home, run: Run, steps: int | None) -> Run:
         return run
     if steps < train["steps"] and not train["num_train_epochs"]:
         raise UsageError(f"{run.name} has {train['steps']} steps. --steps is the new total, and can only be more.")
-    horizons = [*run.provenance.get("horizons", []), [EpisodeStore(home, run.name).last_step(), train["steps"]]]
+    updated = [step for step, _ in read_metrics(home, run.name).get("loss", [])]  # A warm start's steps play nothing.
+    taken = max([EpisodeStore(home, run.name).last_step(), *updated])
+    horizons = [*run.provenance.get("horizons", []), [taken, train["steps"]]]
     settings = run.settings | {"train": train | {"steps": steps, "num_train_epochs": None}}
     return update_run(
         home, run.name, settings=settings, provenance=run.provenance | {"horizons": horizons}, result=None

@@ -12,10 +12,13 @@ from ..core.errors import RunError, UsageError
 from ..core.layers import Layer, build, changed, flatten
 from ..core.progress import OnProgress, Progress
 from ..core.seeds import content_id
+from ..core.settings import RolloutSettings
 from ..core.task import Split, Task
 from ..registry.episodes import EpisodeStore
 from ..registry.home import Home
+from ..registry.metrics import has_metric, record_metrics
 from ..registry.runs import Run, update_run
+from ..reporting.trackers import Trackers
 from ..rollout.engine import Engine
 from ..rollout.passes import Grading, Group, Pass
 from ..rollout.players import Model, Script, find_script
@@ -35,17 +38,35 @@ Work = Callable[["Session"], Result]
 HOPELESS_AFTER = 64
 
 
+def open_chat(base: "Base", settings: RolloutSettings) -> "Chat":
+    from ..rollout.chat import Chat
+
+    max_context = settings.max_context or base.context_limit
+    if max_context > base.context_limit:
+        raise UsageError(f"rollout.max_context is {max_context}, but {base.name} takes {base.context_limit} tokens.")
+    return Chat(base.tokenizer, base.stop_ids, max_context)
+
+
 class Session:
     def __init__(self, home: Home, run: Run, world: World, start: Reference, on_progress: OnProgress | None) -> None:
         self.home, self.run, self.world, self.start = home, run, world, start
         self.settings = build(flatten(run.settings))
         self.episodes = EpisodeStore(home, run.name)
         self.policy: Policy | None = None
+        self.trackers = Trackers(self.settings.run.report_to, home.folder(run.name))
         self._on_progress = on_progress
 
     def report(self, stage: str, done: int, total: int, metrics: Mapping[str, float] | None = None) -> None:
         if self._on_progress:
             self._on_progress(Progress(self.run.name, stage, done, total, metrics or {}))
+
+    def record(self, step: int, metrics: Mapping[str, float], replace: bool = False) -> None:
+        """Store metrics, and pass on to the trackers those that they did not get before a resume."""
+        home, name = self.home, self.run.name
+        new = {key: value for key, value in metrics.items() if replace or not has_metric(home, name, step, key)}
+        if new:
+            record_metrics(home, name, step, new, replace)
+            self.trackers.send(self.run, step, new)
 
     def amend(self, layer: Layer) -> None:
         """Store settings that could only be settled now."""
@@ -70,21 +91,12 @@ class Session:
 
         base = describe_base(self.settings.model)
         self.pin("the tokenizer", base.tokenizer.get_vocab())
-        max_context = self.settings.rollout.max_context or base.context_limit
-        if max_context > base.context_limit:
-            raise UsageError(
-                f"rollout.max_context is {max_context}, but {base.name} takes {base.context_limit} tokens."
-            )
         self.amend({"model.revision": base.revision})
         return base
 
     @cached_property
     def chat(self) -> "Chat":
-        from ..rollout.chat import Chat
-
-        return Chat(
-            self.base.tokenizer, self.base.stop_ids, self.settings.rollout.max_context or self.base.context_limit
-        )
+        return open_chat(self.base, self.settings.rollout)
 
     def playable(self, split: Split, tasks: Sequence[Task]) -> list[Task]:
         """The tasks that can be played, which must be the same ones whenever the run is resumed."""

@@ -12,10 +12,11 @@ from ..core.episode import Episode
 from ..core.errors import RunError, UsageError
 from ..core.progress import log
 from ..core.seeds import derive_seed
+from ..core.task import Task
 from ..learning import schedules
 from ..learning.advantages import has_signal
 from ..learning.learner import Learner
-from ..registry.metrics import has_metric, record_metrics
+from ..registry.metrics import has_metric
 from ..reporting.statistics import summarise
 from ..rollout.passes import Group
 from .checkpoints import validation_metric
@@ -84,19 +85,20 @@ class Trainer:
     def train(self) -> Position:
         steps = self.settings.train.steps
         if self.at.step == 0:
-            self.validate(0)
+            validate(self.session, self.splits.val, 0)
         self.session.report("Training", self.at.step, steps)
         while self.at.steps < steps or not (self.at.ended or self.at.step == steps):
             if self.at.ended:  # It ended early, and has been given more steps since.
                 self.at = replace(self.at, ended=None, steps_without_signal=0, steps_at_the_top=0)
             step = self.at.step = self.at.step + 1
-            self.at.steps = self._horizon(step)
+            self.at.steps = horizon(self.session, step)
             metrics = self.take_step(step)
-            record_metrics(self.session.home, self.session.run.name, step, metrics)
+            self.session.record(step, metrics)
             self.session.report("Training", step, steps, metrics)
             last = step == self.at.steps or self.at.ended
-            validated = (last or _due(step, self.settings.eval.eval_steps)) and self.validate(step)
-            if last or validated or _due(step, self.settings.checkpoint.save_steps):
+            wanted = last or due(step, self.settings.eval.eval_steps)
+            validated = wanted and validate(self.session, self.splits.val, step)
+            if last or validated or due(step, self.settings.checkpoint.save_steps):
                 save(self.session, step, self.learner.optimiser.state(), asdict(self.at))
         return self.at
 
@@ -127,25 +129,6 @@ class Trainer:
             "rollout_seconds": sampled - began,
             "step_seconds": time.perf_counter() - began,
         }
-
-    def validate(self, step: int) -> bool:
-        if not self.splits.val:
-            return False
-        metrics = as_metrics(evaluate(self.session, self.splits.val, step, "val", "Validating"), "val/")
-        chosen = self.settings.checkpoint.metric_for_best_model
-        if step == 0 and validation_metric(chosen) not in metrics:
-            parts = [name.removeprefix("val/reward/") for name in metrics if name.startswith("val/reward/")]
-            raise UsageError(
-                f"Validation gives no {chosen!r} to pick the best checkpoint by. It has: {['reward', *parts]}"
-            )
-        record_metrics(self.session.home, self.session.run.name, step, metrics)
-        self.session.report("Validation", step, self.settings.train.steps, metrics)
-        return True
-
-    def _horizon(self, step: int) -> int:
-        """The run's length when `step` was first taken, so that extending a run never changes its past."""
-        earlier = [steps for until, steps in self.session.run.provenance.get("horizons", []) if step <= until]
-        return int(earlier[0]) if earlier else self.settings.train.steps
 
     def _take_stored(self, step: int) -> Groups:
         size = self.settings.train.groups_per_step
@@ -204,10 +187,31 @@ class Trainer:
             at.ended = "solved" if top else "stalled"
 
 
+def validate(session: Session, tasks: Sequence[Task], step: int) -> bool:
+    if not tasks:
+        return False
+    metrics = as_metrics(evaluate(session, tasks, step, "val", "Validating"), "val/")
+    chosen = session.settings.checkpoint.metric_for_best_model
+    if step == 0 and validation_metric(chosen) not in metrics:
+        parts = [name.removeprefix("val/reward/") for name in metrics if name.startswith("val/reward/")]
+        raise UsageError(
+            f"Validation gives no {chosen!r} to pick the best checkpoint by. It has: {['reward', *parts]}"
+        )
+    session.record(step, metrics)
+    session.report("Validation", step, session.settings.train.steps, metrics)
+    return True
+
+
+def horizon(session: Session, step: int) -> int:
+    """The run's length when `step` was first taken, so that extending a run never changes its past."""
+    earlier = [steps for until, steps in session.run.provenance.get("horizons", []) if step <= until]
+    return int(earlier[0]) if earlier else session.settings.train.steps
+
+
 def _has_signal(group: Sequence[Episode]) -> bool:
     rewards = [episode.reward for episode in group if episode.reward is not None]
     return len(rewards) > 1 and has_signal(rewards)
 
 
-def _due(step: int, every: int) -> bool:
+def due(step: int, every: int) -> bool:
     return bool(every) and step % every == 0

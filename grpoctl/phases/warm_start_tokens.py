@@ -1,0 +1,84 @@
+"""What a warm start learns from, and its tokens as the rollout engine would have shown and sampled them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from ..core.episode import Episode, Turn
+from ..core.errors import UsageError
+from ..core.messages import Message
+from ..core.task import Task
+from ..models.network import Row
+from ..rollout.chat import Chat
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    """An episode to imitate, or a chosen and a rejected one. Text in their place is a document, without a chat."""
+
+    source: str
+    sides: tuple[Episode, ...] | tuple[str, ...]
+
+
+def transcript(prompt: Sequence[Message], completion: Sequence[Message]) -> Episode:
+    return Episode(Task(""), messages=(*prompt, *completion), prompt_messages=len(prompt))
+
+
+def tokenised(demonstration: Demonstration, chat: Chat) -> list[list[Row]]:
+    """Each side's contexts, with the positions that carry loss."""
+    if episodes := [side for side in demonstration.sides if isinstance(side, Episode)]:
+        return [list((e if e.turns else replace(e, turns=_turns(e, chat))).contexts()) for e in episodes]
+    documents = [_document(str(side), chat) for side in demonstration.sides]
+    differing = (place for place, tokens in enumerate(zip(*documents, strict=False)) if len(set(tokens)) > 1)
+    start = max(1, next(differing, 1))  # A pair's prompt is what its sides begin with.
+    return [[(ids, range(start, len(ids)))] for ids in documents]
+
+
+def _document(text: str, chat: Chat) -> list[int]:
+    ids = list(chat.tokenizer.encode(text, verbose=False))
+    end = chat.tokenizer.eos_token_id
+    return ids if end is None or ids[-1:] == [end] else [*ids, end]
+
+
+def _turns(episode: Episode, chat: Chat) -> tuple[Turn, ...]:
+    turns: list[Turn] = []
+    start, replies = 0, _replies(episode)
+    for place in replies:
+        restart = max((at for at in (0, *episode.restarts) if start <= at < place), default=None)
+        if restart is None:
+            shown = chat.continuation(turns[-1].reply_ids, episode.messages[start:place])
+        else:
+            shown = chat.prompt(episode.messages[restart:place])
+        cut_off = place == replies[-1] and episode.outcome == "max_tokens"
+        reply = _reply(episode.messages[place].content, chat, cut_off)
+        turns.append(Turn(tuple(shown), reply, (), restart is not None))
+        start = place + 1
+    return tuple(turns)
+
+
+def _replies(episode: Episode) -> list[int]:
+    """The places of the policy's own messages. A restart's prompt may quote earlier ones, which are not replies."""
+    messages, replies = episode.messages, []
+    for start, stop in zip((episode.prompt_messages, *episode.restarts), (*episode.restarts, None), strict=True):
+        places = [place for place in range(len(messages))[start:stop] if messages[place].role == "assistant"]
+        while start in episode.restarts and places[1:] and messages[places[0]] in messages[:start]:
+            del places[0]
+        replies += places
+    return replies
+
+
+def _reply(text: str, chat: Chat, cut_off: bool) -> tuple[int, ...]:
+    end = _end_of_turn(chat)
+    text = text.encode(errors="replace").decode().removesuffix(chat.tokenizer.decode([end]))
+    ids = chat.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    return tuple(ids) if cut_off else (*ids, end)
+
+
+@cache
+def _end_of_turn(chat: Chat) -> int:
+    """The token with which the template closes a reply, if that stops sampling; else one that does."""
+    closing = chat.continuation([-1], [Message("user", "?")])[:2]  # After a reply that did not close itself.
+    for token in (*closing, chat.tokenizer.eos_token_id, *sorted(chat.stop_ids)):
+        if token in chat.stop_ids:
+            return int(token)
+    raise UsageError("The model has no token that ends a reply. Give a --chat-template that closes turns with one.")
