@@ -25,7 +25,9 @@ def chosen_logprobs(
         (slope,) = torch.autograd.grad(values.sum(), leaf)
         return values.detach() + ((rows - leaf.detach()).float() * slope).sum(-1)
 
-    size = max(1, CHUNK_LOGITS // vocab)
+    # glibc reuses blocks of under 32 MiB, which is quick, but over many chunks its heap fragments into gigabytes.
+    # One row more, and each chunk goes back to the system.
+    size = max(1, CHUNK_LOGITS // vocab + (len(hidden) * vocab > 8 * CHUNK_LOGITS))
     chunks = zip(hidden.split(size), targets.split(size), strict=True)
     if not torch.is_grad_enabled():
         return torch.cat([compute(*chunk) for chunk in chunks])
