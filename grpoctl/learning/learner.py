@@ -1,6 +1,7 @@
 """The update: from a step's graded groups to new weights."""
 
 import statistics
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,10 @@ from .batches import Example, micro_batches
 from .optimiser import Optimiser
 
 DEFAULT_TOKENS = {"cpu": 640, "cuda": 8192}
+NOTHING_FINISHED = (
+    "No episode of a step finished, so grpo.mask_truncated_completions left nothing to train on. "
+    "Raise --max-new-tokens or --max-turns."
+)
 
 
 @dataclass
@@ -25,6 +30,7 @@ class Batch:
 
     examples: list[Example]
     beta: float
+    weights: dict[Example, float] = field(default_factory=dict)
     old: dict[Example, Tensor] = field(default_factory=dict)
     reference: dict[Example, Tensor] = field(default_factory=dict)
     per_token: defaultdict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
@@ -69,6 +75,10 @@ class Learner:
             for examples in mini_batches * self._grpo.num_iterations
         ]
         applied = [(loss, norm) for loss, norm in results if norm is not None]
+        if len(applied) < len(results):
+            warnings.warn("An update was skipped, because its gradient was not finite (skipped_updates).", stacklevel=1)
+        if batch.examples and not results and self._grpo.mask_truncated_completions:
+            warnings.warn(NOTHING_FINISHED, stacklevel=1)
         return {
             "loss": statistics.fmean([loss for loss, _ in applied] or [0.0]),
             "grad_norm": statistics.fmean([norm for _, norm in applied] or [0.0]),
@@ -92,6 +102,9 @@ class Learner:
                 else:
                     sampled = [logprob for turn in episode.turns for logprob in turn.logprobs]
                     batch.examples.append(Example(place, list(episode.contexts()), sampled, advantage))
+        lengths, updates = [len(e.sampled) for e in batch.examples], min(self._grpo.mini_batches, len(scored))
+        weights = losses.token_weights(lengths, self._grpo.loss_type, self._max_length, updates)
+        batch.weights = dict(zip(batch.examples, weights, strict=True))
         if off_policy:
             batch.old = {example: self._sampled(example) for example in batch.examples}
         if beta:
@@ -101,15 +114,11 @@ class Learner:
 
     def accumulate(self, batch: Batch, examples: Sequence[Example]) -> float:
         """Add one update's gradient to the parameters, a micro-batch at a time, and give its loss."""
-        lengths = [len(example.sampled) for example in examples]
-        weights = dict(
-            zip(examples, losses.token_weights(lengths, self._grpo.loss_type, self._max_length), strict=True)
-        )
         total = 0.0
         with self.policy.training():
             for micro_batch in self._micro_batches(batch.needed(examples)):
                 terms = [
-                    self._token_losses(batch, example, logprobs).sum() * weights[example]
+                    self._token_losses(batch, example, logprobs).sum() * batch.weights[example]
                     for example, logprobs in self._forward(micro_batch).items()
                 ]
                 loss = torch.stack(terms).sum()

@@ -45,12 +45,12 @@ def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
     return log_ratio.expm1() - log_ratio
 
 
-def token_weights(lengths: Sequence[int], loss_type: str, max_length: int) -> list[float]:
-    """What a token of each episode counts for in an update. A masked episode has length 0.
+def token_weights(lengths: Sequence[int], loss_type: str, max_length: int, mini_batches: int) -> list[float]:
+    """What a token of each of a step's episodes counts for in its update. A masked episode has length 0.
 
-    The weights come from the whole update, so that how it is cut into micro-batches cannot matter.
+    The weights come from the whole step, as in TRL, so neither its micro-batch nor its mini-batch changes a token's.
     """
     if loss_type == "grpo":
-        return [1 / (max(length, 1) * len(lengths)) for length in lengths]
+        return [mini_batches / (max(length, 1) * len(lengths)) for length in lengths]
     divisor = len(lengths) * max_length if loss_type == "dr_grpo" else max(sum(lengths), 1)
-    return [1 / divisor for _ in lengths]
+    return [mini_batches / divisor for _ in lengths]

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
@@ -26,11 +26,12 @@ class Chat:
         longest_first = sorted(self._special, key=len, reverse=True)
         self._markers = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         try:
-            after_reply = self._encode(self._after_reply([Message("user", "?")]))
+            self._closing = self._encode(self._after_reply([], ask=False))
         except TemplateError as error:
             raise UsageError(f"The chat template does not render: {error}") from error
         # A base model's configuration often lacks the token with which its template ends a turn.
-        self.stop_ids = stop_ids | {id_ for id_ in after_reply[:1] if id_ in self._special.values()}
+        special = [id_ for id_ in self._closing if id_ in self._special.values()]
+        self.stop_ids = stop_ids.union(special[:1]) if stop_ids.isdisjoint(self._closing) else stop_ids
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The ids that open a context and ask for a reply."""
@@ -38,39 +39,56 @@ class Chat:
 
     def fits(self, messages: Sequence[Message]) -> bool:
         """Whether the prompt leaves room for a reply."""
-        text = self._render(messages)
+        try:
+            text = self._render(messages)
+        except TemplateError as error:
+            raise UsageError(
+                f"The chat template refuses a prompt with the roles {', '.join(m.role for m in messages)}: {error}\n"
+                "Change the prompt, or give another template with --chat-template FILE."
+            ) from error
         # No token is shorter than a byte, so most prompts need no tokenizing.
         return len(text.encode()) < self.max_context // 2 or len(self._encode(text)) < self.max_context
 
     def continuation(self, reply_ids: Sequence[int], messages: Sequence[Message]) -> list[int]:
         """The ids that close a reply, if it did not close itself, show `messages`, and ask for the next reply."""
         ids = self._encode(self._after_reply(messages))
-        return ids[1:] if ids[:1] == list(reply_ids[-1:]) else ids
+        ending = self._ending(reply_ids)
+        return ids[len(ending) :] if ids[: len(ending)] == ending else ids
 
     def text(self, reply_ids: Sequence[int]) -> str:
-        if reply_ids and reply_ids[-1] in self.stop_ids:
-            reply_ids = reply_ids[:-1]
+        if ending := self._ending(reply_ids):
+            reply_ids = reply_ids[: -len(ending) if list(reply_ids[-len(ending) :]) == ending else -1]
         with self._lock:
             return str(self.tokenizer.decode(list(reply_ids), clean_up_tokenization_spaces=False))
 
-    def _after_reply(self, messages: Sequence[Message]) -> str:
+    def _ending(self, reply_ids: Sequence[int]) -> list[int]:
+        """The stop token that ends a reply, after whatever the template puts before it. Empty: it was cut off."""
+        if not reply_ids or (stop := reply_ids[-1]) not in self.stop_ids:
+            return []
+        return self._closing[: self._closing.index(stop) + 1] if stop in self._closing else [stop]
+
+    def _after_reply(self, messages: Sequence[Message], ask: bool = True) -> str:
         before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": REPLY}]
-        _, found, after = self._render(messages, before).partition(REPLY)
+        _, found, after = self._render(messages, before, ask).partition(REPLY)
         if not found:
             raise UsageError("The chat template drops the assistant's replies. Give another with --chat-template FILE.")
         return after
 
-    def _render(self, messages: Sequence[Message], before: Sequence[dict[str, str]] = ()) -> str:
-        shown = [{**message.to_dict(), "content": self._disarm(message.content)} for message in messages]
+    def _render(self, messages: Sequence[Message], before: Sequence[dict[str, str]] = (), ask: bool = True) -> str:
+        shown = [self._disarm(message.to_dict()) for message in messages]
         with self._lock:
-            return str(
-                self.tokenizer.apply_chat_template([*before, *shown], tokenize=False, add_generation_prompt=True)
-            )
+            return str(self.tokenizer.apply_chat_template([*before, *shown], tokenize=False, add_generation_prompt=ask))
 
-    def _disarm(self, content: str) -> str:
-        """Break up special tokens in a message, so that they cannot be taken for the template's own."""
-        content = content.encode(errors="replace").decode()  # Tokenizers reject lone surrogates.
-        return self._markers.sub(lambda match: match[0][0] + MARKER + match[0][1:], content)
+    def _disarm(self, value: Any) -> Any:
+        """Break up special tokens anywhere in a message, so that they cannot be taken for the template's own."""
+        if isinstance(value, Mapping):
+            return {self._disarm(key): self._disarm(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._disarm(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        text = value.encode(errors="replace").decode()  # Tokenizers reject lone surrogates.
+        return self._markers.sub(lambda match: match[0][0] + MARKER + match[0][1:], text)
 
     def _encode(self, text: str) -> list[int]:
         with self._lock:

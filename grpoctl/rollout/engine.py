@@ -24,17 +24,20 @@ from .sampler import Request
 GATHER_SECONDS = 0.05
 POLL_SECONDS = 0.2
 CLOSE_SECONDS = 2.0
+LEAVE_SECONDS = 1.0
 
 
 @dataclass(eq=False)
 class Seat:
-    """An episode in play."""
+    """An episode in play. Once it is stuck it has a `verdict`, and nothing else that its thread says counts."""
 
     play: Play
     attempt: int
     thread: threading.Thread = field(init=False)
     answers: queue.SimpleQueue[bool] = field(default_factory=queue.SimpleQueue)
     stream: object = None
+    awaited_until: float = field(default_factory=lambda: time.monotonic() + GATHER_SECONDS)
+    verdict: Episode | None = None
 
 
 class Engine:
@@ -46,7 +49,6 @@ class Engine:
         self._events: queue.SimpleQueue[tuple[Seat, Request | Episode | BaseException]] = queue.SimpleQueue()
         self._seats: set[Seat] = set()
         self._sampling: dict[Request, Seat] = {}
-        self._gather_until = 0.0
 
     def play(self, blanks: Iterable[Episode]) -> Generator[Episode | None, None, None]:
         """Yield each episode as it ends, and None between times, so that the caller can see to other things."""
@@ -59,6 +61,7 @@ class Engine:
                     self._start(blank)
                 if not self._seats:
                     return
+                self._give_up_on_the_stuck()
                 if (event := self._next_event()) is not None:
                     yield self._handle(*event)
                     continue
@@ -67,7 +70,6 @@ class Engine:
                         cleanup.enter_context(self._sampler.serving())
                         serving = True
                     self._answer(self._sampler.advance())
-                self._give_up_on_the_stuck()
                 yield None
 
     def _start(self, blank: Episode, attempt: int = 0) -> None:
@@ -75,7 +77,6 @@ class Engine:
         seat.thread = threading.Thread(target=self._work, args=(seat,), daemon=True)
         self._seats.add(seat)
         seat.thread.start()
-        self._gather_until = time.monotonic() + GATHER_SECONDS
 
     def _work(self, seat: Seat) -> None:
         try:
@@ -96,17 +97,16 @@ class Engine:
         return ModelPlayer(self._policy, derive_seed(self._seed, blank.step, blank.task.id, blank.sample), sample)
 
     def _next_event(self) -> tuple[Seat, Request | Episode | BaseException] | None:
-        if not self._sampling:
-            patience = POLL_SECONDS
-        else:
-            patience = self._gather_until - time.monotonic() if len(self._sampling) < len(self._seats) else 0
+        patience = POLL_SECONDS
+        if self._sampling:  # Each seat has its own deadline, so a slow environment is waited for once a turn.
+            patience = max(seat.awaited_until for seat in self._seats) - time.monotonic()
         try:
             return self._events.get(timeout=max(patience, 0))
         except queue.Empty:
             return None
 
     def _handle(self, seat: Seat, event: Request | Episode | BaseException) -> Episode | None:
-        if seat not in self._seats:
+        if seat not in self._seats or (seat.verdict and event is not seat.verdict):
             return None
         if isinstance(event, BaseException):
             raise event
@@ -115,7 +115,7 @@ class Engine:
             self._sampler.release(seat.stream)
         if isinstance(event, Request):
             assert self._sampler is not None
-            seat.stream, self._sampling[event] = stream, seat
+            seat.stream, seat.awaited_until, self._sampling[event] = stream, 0.0, seat
             self._sampler.submit(event)
             return None
         self._dismiss(seat)
@@ -126,18 +126,23 @@ class Engine:
 
     def _answer(self, finished: list[Request]) -> None:
         for request in finished:
-            self._sampling.pop(request).answers.put(True)
-            self._gather_until = time.monotonic() + GATHER_SECONDS
+            seat = self._sampling.pop(request)
+            seat.awaited_until = time.monotonic() + GATHER_SECONDS
+            seat.answers.put(True)
 
     def _give_up_on_the_stuck(self) -> None:
-        limit = self._limits.turn_timeout
+        limit, now = self._limits.turn_timeout, time.monotonic()
         for seat in self._seats:
-            if (since := seat.play.called_at) is not None and time.monotonic() - since > limit:
-                seat.play.called_at = None
-                # A thread cannot be killed. Closing its environment from another frees what it holds.
-                threading.Thread(target=seat.play.close, daemon=True).start()
+            if (since := seat.play.called_at) is not None and now - since > limit and not seat.verdict:
                 error = f"TimeoutError: the environment did not answer within {limit:g} s (rollout.turn_timeout)"
-                self._events.put((seat, seat.play.failed(error)))
+                seat.play.cancelled = True
+                seat.verdict = seat.play.result or seat.play.failed(error)  # A result: only close() is stuck.
+                threading.Thread(target=self._abandon, args=(seat, seat.verdict), daemon=True).start()
+
+    def _abandon(self, seat: Seat, verdict: Episode) -> None:
+        """The seat stays taken while its environment closes, so that `max_concurrency` also bounds those."""
+        _close([seat.play])
+        self._events.put((seat, verdict))
 
     def _dismiss(self, seat: Seat) -> None:
         self._seats.remove(seat)
@@ -148,7 +153,21 @@ class Engine:
         seats = list(self._seats)
         for seat in seats:
             self._dismiss(seat)
-        deadline = time.monotonic() + CLOSE_SECONDS
-        for seat in seats:
-            if seat.thread.is_alive():
-                seat.thread.join(max(deadline - time.monotonic(), 0))
+        _join([seat.thread for seat in seats], LEAVE_SECONDS)
+        _close([seat.play for seat in seats if seat.thread.is_alive()])
+        _join([seat.thread for seat in seats], LEAVE_SECONDS)  # Some were in their own close() all along.
+
+
+def _close(plays: Iterable[Play]) -> None:
+    """A thread cannot be killed. Closing its environment from another frees what it holds."""
+    closers = [threading.Thread(target=play.close, daemon=True) for play in plays]
+    for closer in closers:
+        closer.start()
+    _join(closers, CLOSE_SECONDS)
+
+
+def _join(threads: Iterable[threading.Thread], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        if thread.is_alive():
+            thread.join(max(deadline - time.monotonic(), 0))

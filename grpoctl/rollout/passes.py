@@ -13,6 +13,9 @@ from ..registry.episodes import EpisodeStore
 from .engine import Engine
 from .reward_functions import RewardFunctions
 
+# Each group that waits for its grades holds a thread. Play pauses here when it outruns the reward functions.
+MAX_GRADING = 64
+
 
 @dataclass(frozen=True)
 class Group:
@@ -38,6 +41,7 @@ class Pass:
         self._open: dict[int, tuple[int, list[Episode]]] = {}
         self._graded: queue.SimpleQueue[tuple[list[Episode], list[Episode]] | BaseException] = queue.SimpleQueue()
         self._grading_now = 0
+        self._graders = threading.Semaphore(MAX_GRADING)
 
     def run(self, groups: Sequence[Group], engine: Engine) -> Generator[list[Episode], None, None]:
         """Yield each group once it is stored and graded, in the order in which they end."""
@@ -74,6 +78,7 @@ class Pass:
         if all(member.graded for member in members):
             self._graded.put((members, []))
         else:
+            self._graders.acquire()
             threading.Thread(target=self._grade, args=(members,), daemon=True).start()
 
     def _grade(self, members: list[Episode]) -> None:
@@ -84,6 +89,8 @@ class Pass:
             self._graded.put(([member for member in members if member.graded], graded))
         except BaseException as error:
             self._graded.put(error)
+        finally:
+            self._graders.release()
 
     def _next_graded(self) -> list[Episode]:
         result = self._graded.get()

@@ -1,10 +1,11 @@
 """One episode, from reset to close."""
 
+import json
 import math
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -31,6 +32,7 @@ class Play:
         self.env: Env | None = None
         self.called_at: float | None = None
         self.cancelled = False
+        self.result: Episode | None = None
         self._messages: list[Message] = []
         self._turns: list[Turn] = []
         self._steps: list[Step] = []
@@ -42,32 +44,38 @@ class Play:
         """Any failure but the user's own mistake comes back as an episode with outcome `error`."""
         try:
             self.env = env = self.call(make_env)
-            return self._scored(self._converse(env, make_player(env)), env.rewarded)
-        except UsageError:
+            self.result = self._scored(self._converse(env, make_player(env)), env.rewarded)
+        except (UsageError, Cancelled, KeyboardInterrupt):
             raise
-        except (Exception, SystemExit):
-            return self.failed(traceback.format_exc())
+        except BaseException:  # Also sys.exit(), and asyncio's CancelledError.
+            self.result = self.failed(traceback.format_exc())
         finally:
             self.close()
+        return self.result
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """Run someone else's code, in sight of the engine's watch for calls that never return."""
-        self.called_at = time.monotonic()
-        try:
-            return function(*args)
-        finally:
-            self.called_at = None
+        if self.cancelled:
+            raise Cancelled
+        return self._watched(function, *args)
 
     def close(self) -> None:
         env, self.env = self.env, None
         try:
             if env is not None:
-                self.call(env.close)
-        except Exception as error:  # The episode is over and its score stands.
+                self._watched(env.close)
+        except BaseException as error:  # The episode is over and its score stands.
             log.warning(f"The environment's close() failed: {error!r}")
 
     def failed(self, error: str) -> Episode:
         return replace(self._transcript(), outcome="error", error=error, graded=True)
+
+    def _watched(self, function: Callable[..., T], *args: Any) -> T:
+        self.called_at = time.monotonic()
+        try:
+            return function(*args)
+        finally:
+            self.called_at = None
 
     def _converse(self, env: Env, player: Player) -> Outcome:
         shown, restart = _messages(self.call(env.reset, self.blank.task), "reset()"), True
@@ -77,8 +85,6 @@ class Play:
         self._prompt_messages = len(shown)
         outcome: Outcome = "max_turns"
         for turn in range(self.limits.max_turns):
-            if self.cancelled:
-                raise Cancelled
             if turn and time.monotonic() - self._began > (self.limits.episode_timeout or math.inf):
                 outcome = "timeout"
                 break
@@ -94,13 +100,8 @@ class Play:
         self._take(self.call(env.stop), "stop()")
         return outcome
 
-    def _take(self, step: object, source: str) -> Step:
-        if not isinstance(step, Step):
-            raise TypeError(f"{source} must return a grpoctl.Step, not {step!r:.100}")
-        for name, value in {**step.parts, "reward": step.reward}.items():
-            if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
-                raise ValueError(f"{source} gave {value!r} as {name}, which is not a finite number")
-        step = replace(step, messages=_messages(step.messages, source))
+    def _take(self, value: object, source: str) -> Step:
+        step = _checked(value, source)
         self._restarts += [len(self._messages)] if step.restart else []
         self._messages += step.messages
         self._steps.append(step)
@@ -120,7 +121,7 @@ class Play:
     def _scored(self, outcome: Outcome, rewarded: bool) -> Episode:
         parts: Counter[str] = Counter()
         for step in self._steps:
-            parts.update({name: float(value) for name, value in step.parts.items()})
+            parts.update(step.parts)
         verdicts = [bool(step.success) for step in self._steps if step.success is not None]
         return replace(
             self._transcript(),
@@ -131,7 +132,42 @@ class Play:
         )
 
 
+def _checked(step: object, source: str) -> Step:
+    """A copy that can be summed and stored, and that the environment can no longer change."""
+    if not isinstance(step, Step):
+        raise TypeError(f"{source} must return a grpoctl.Step, not {step!r:.100}")
+    for name, flag in {"done": step.done, "restart": step.restart, "success": step.success}.items():
+        if flag not in (True, False, None):
+            raise TypeError(f"{source} gave {flag!r:.100} as {name}, which is not True or False")
+    if step.restart and not (step.messages or step.done):
+        raise ValueError(f"{source} gave restart=True without the messages of the next prompt")
+    parts = _named(step.parts, "parts", source)
+    return replace(
+        step,
+        messages=_messages(step.messages, source),
+        reward=_number(step.reward, "reward", source),
+        parts={name: _number(value, f"the part {name!r}", source) for name, value in parts.items()},
+        info=_named(step.info, "info", source),
+    )
+
+
+def _number(value: Any, name: str, source: str) -> float:
+    if isinstance(value, str) or not hasattr(value, "__float__") or not math.isfinite(value):
+        raise ValueError(f"{source} gave {value!r:.100} as {name}, which is not a finite number")
+    return float(value)
+
+
+def _named(value: object, name: str, source: str) -> dict[str, Any]:
+    if not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+        raise TypeError(f"{source} gave {value!r:.100} as {name}, which is not a dict with strings as keys")
+    try:
+        json.dumps(dict(value), default=str)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{source} gave {name} that cannot be stored as JSON: {error}") from error
+    return dict(value)
+
+
 def _messages(value: Sequence[Message], source: str) -> list[Message]:
     if not isinstance(value, list | tuple):
         raise TypeError(f"{source} must give a list of messages, not {value!r:.100}")
-    return [Message.of(item) for item in value]
+    return [replace(m, extra=_named(m.extra, "a message's extra keys", source)) for m in map(Message.of, value)]
