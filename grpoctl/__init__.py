@@ -11,10 +11,13 @@ if TYPE_CHECKING:
     from .core.seeds import content_id
     from .core.task import Split, Task
     from .inputs.rows import read_rows
+    from .phases.checking import check
     from .phases.cleanup import gc
     from .phases.comparison import compare
+    from .phases.export import export
     from .phases.inspection import runs, show, sql
-    from .phases.running import collect, evaluate, resume, train
+    from .phases.push import push
+    from .phases.running import collect, dpo, evaluate, resume, sft, train
     from .sandbox.base import Sandbox
     from .sandbox.choose import open_sandbox
 
@@ -29,15 +32,20 @@ _MODULES = {
     "Step": "core.env",
     "Task": "core.task",
     "UsageError": "core.errors",
+    "check": "phases.checking",
     "collect": "phases.running",
     "compare": "phases.comparison",
     "content_id": "core.seeds",
+    "dpo": "phases.running",
     "evaluate": "phases.running",
+    "export": "phases.export",
     "gc": "phases.cleanup",
     "open_sandbox": "sandbox.choose",
+    "push": "phases.push",
     "read_rows": "inputs.rows",
     "resume": "phases.running",
     "runs": "phases.inspection",
+    "sft": "phases.running",
     "show": "phases.inspection",
     "sql": "phases.inspection",
     "train": "phases.running",
@@ -54,15 +62,20 @@ __all__ = [
     "Step",
     "Task",
     "UsageError",
+    "check",
     "collect",
     "compare",
     "content_id",
+    "dpo",
     "evaluate",
+    "export",
     "gc",
     "open_sandbox",
+    "push",
     "read_rows",
     "resume",
     "runs",
+    "sft",
     "show",
     "sql",
     "train",

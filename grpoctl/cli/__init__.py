@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from . import collect, compare, demo, evaluate, gc, resume, runs, show, sql, train
+from . import check, collect, compare, demo, dpo, evaluate, export, gc, push, resume, runs, sft, show, sql, train
 
 app = typer.Typer(
     help="Train language models with GRPO in environments. Every episode is kept in one registry, $GRPOCTL_HOME.",
@@ -13,10 +13,20 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, collect.collect, train.train):
+for command in (demo.demo, collect.collect, sft.sft, dpo.dpo, train.train):
     app.command()(command)
 app.command("eval")(evaluate.evaluate)
-for command in (compare.compare, resume.resume, runs.runs, show.show, sql.sql, gc.gc):
+for command in (
+    compare.compare,
+    export.export,
+    push.push,
+    resume.resume,
+    runs.runs,
+    show.show,
+    sql.sql,
+    check.check,
+    gc.gc,
+):
     app.command()(command)
 
 

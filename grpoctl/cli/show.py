@@ -42,6 +42,9 @@ def _print(run: dict[str, Any]) -> None:
         line(f"To go on: grpoctl resume {run['name']}")
     _print_steps({name: dict(run["metrics"][name]) for name in COLUMNS if name in run["metrics"]})
     print_result(run["result"] or {})
+    for push in run["pushes"]:
+        place = f"{push['repo']}/{push['folder']}".rstrip("/")
+        line(f"Pushed: step {push['step']} to the {push['repo_type']} {place}, commit {push['commit_id']}")
     for episode in run["episodes"]:
         _print_episode(episode)
 

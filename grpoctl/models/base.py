@@ -14,6 +14,7 @@ from ..core.progress import log
 from ..core.settings import ModelSettings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+TEMPLATE_FILE = "chat_template.jinja"
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ..core.progress import log
 from ..core.settings import LoraSettings, ModelSettings
 from .adapters import attach, save_adapter
-from .base import DTYPES, Base, load_weights
+from .base import DTYPES, TEMPLATE_FILE, Base, load_weights
 from .network import Network
 
 
@@ -26,8 +27,10 @@ class Policy:
         lora: LoraSettings | None = None,
         seed: int = 0,
     ) -> None:
-        self.base = base
+        self.base, self._own_template = base, bool(settings.chat_template)
         adapter = start if start and (start / "adapter_config.json").exists() else None
+        if adapter and not self._own_template:
+            _mind_template(base, adapter / TEMPLATE_FILE)
         train_all = lora is not None and not lora.enabled
         model = load_weights(base, settings, None if adapter else start, train_all)
         torch.manual_seed(seed)
@@ -81,6 +84,13 @@ class Policy:
         """Write one adapter for stock PEFT or, where all weights train, a model for stock transformers."""
         if self.peft is not None:
             save_adapter(self.peft, self.base, folder)
+            if self._own_template:
+                (folder / TEMPLATE_FILE).write_text(self.base.tokenizer.chat_template, encoding="utf-8")
         else:
             self.network.model.save_pretrained(folder)
             self.base.tokenizer.save_pretrained(folder)
+
+
+def _mind_template(base: Base, file: Path) -> None:
+    if file.exists() and file.read_text(encoding="utf-8") != base.tokenizer.chat_template:
+        log.warning(f"The adapter has another chat template than its base. To use it: --chat-template {file}")

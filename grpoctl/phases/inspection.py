@@ -8,6 +8,7 @@ from ..registry.episodes import EpisodeStore
 from ..registry.files import stored_files
 from ..registry.home import Home, home_exists, open_home
 from ..registry.metrics import read_metrics
+from ..registry.pushes import read_pushes
 from ..registry.query import query
 from ..registry.runs import Run, all_runs, get_run, lineage
 
@@ -43,6 +44,7 @@ def show(
             "result": found.result and with_full_paths(home, found.result),
             "metrics": read_metrics(home, run),
             "files": [{**asdict(stored), "path": str(stored.path)} for stored in stored_files(home, run)],
+            "pushes": [asdict(push) for push in read_pushes(home, run)],
             "settings": found.settings,
             "provenance": found.provenance,
             "episodes": [_transcript(episode) for episode in shown],

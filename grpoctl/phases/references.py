@@ -14,6 +14,7 @@ from ..registry.runs import TRAINING_KINDS, Run, all_runs, find_run
 from .checkpoints import best_checkpoint, shipped_checkpoint
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+TEMPLATE_FILE = "chat_template.jinja"
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def _on_hub(repo: str, revision: str | None) -> Reference:
     from huggingface_hub import snapshot_download
 
     try:
-        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=list(ADAPTER_FILES)))
+        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=[*ADAPTER_FILES, TEMPLATE_FILE]))
     except Exception as error:  # The client's errors share no base class.
         cause = str(error).strip().splitlines()[0]
         raise UsageError(f"{repo} is not a run or a folder, and the Hub did not give it: {cause}") from error

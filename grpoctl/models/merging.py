@@ -1,0 +1,58 @@
+"""Merging an adapter into a copy of its base, and measuring what that changes."""
+
+import gc
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..core.settings import ModelSettings
+from .adapters import attach
+from .base import DTYPES, TEMPLATE_FILE, Base, describe_base, load_weights
+from .network import Row
+from .policy import Policy
+
+PROBE = [{"role": "user", "content": "Why is the sky blue? Answer in one sentence, then count from 1 to 20."}]
+
+
+def merge(settings: ModelSettings, adapter: Path, folder: Path, rows: Sequence[Row]) -> dict[str, float]:
+    """Save the merged model in `folder`. Gives how far its log-probs, read back, are from the adapter's."""
+    template = adapter / TEMPLATE_FILE
+    settings = settings.model_copy(
+        update={
+            "device": "cuda" if settings.device == "cuda" and torch.cuda.is_available() else "cpu",
+            "chat_template": str(template) if template.exists() else None,
+            "share_prefixes": False,
+        }
+    )
+    base = describe_base(settings)
+    if not rows:
+        ids = base.tokenizer.apply_chat_template(PROBE, return_dict=False)
+        rows = [(ids, range(1, len(ids)))]
+    trained = _logprobs(base, settings, adapter, rows)
+    _save_merged(base, settings, adapter, folder)
+    gaps = (_logprobs(base, settings.model_copy(update={"load_in_4bit": False}), folder, rows) - trained).abs()
+    return {"mean": float(gaps.mean()), "max": float(gaps.max()), "tokens": len(gaps)}
+
+
+@torch.no_grad()
+def _logprobs(base: Base, settings: ModelSettings, folder: Path, rows: Sequence[Row]) -> Tensor:
+    gc.collect()  # One copy of the model at a time.
+    network = Policy(base, settings, folder).network
+    return torch.cat([network.logprobs([row]).cpu() for row in rows])
+
+
+def _save_merged(base: Base, settings: ModelSettings, adapter: Path, folder: Path) -> None:
+    gc.collect()
+    model = load_weights(base, settings)
+    if settings.load_in_4bit:
+        # The adapter learnt on the rounded weights, and quantising the sum again would round most of it away.
+        model = model.dequantize().to(DTYPES[settings.dtype])
+    wrapped = attach(model, adapter, None)
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if head.weight is embedding.weight and any(hasattr(layer, "base_layer") for layer in (head, embedding)):
+        getattr(head, "base_layer", head).weight = torch.nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = False  # Or the change to one would reach the other.
+    wrapped.merge_and_unload().save_pretrained(folder)
+    base.tokenizer.save_pretrained(folder)

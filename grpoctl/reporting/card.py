@@ -1,0 +1,74 @@
+"""The README that goes with published weights or episodes."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where the card's reader finds the files: in a folder of a Hub repository or, with no `repo`, beside the card."""
+
+    repo: str | None = None
+    repo_type: str = "model"
+    folder: str = ""
+
+    def __str__(self) -> str:
+        prefix = "" if self.repo_type == "model" else f"{self.repo_type}s/"
+        return f"{prefix}{self.repo}/{self.folder}".rstrip("/")
+
+
+@dataclass(frozen=True)
+class Card:
+    """`adapter` is the adapter's configuration, and None for a whole model. `result` is of these weights, or None."""
+
+    title: str
+    place: Place
+    model: Mapping[str, Any]
+    base_is_local: bool
+    adapter: Mapping[str, Any] | None
+    own_template: bool
+    gap: Mapping[str, float] | None = None
+    kind: str | None = None
+    step: int | None = None
+    lineage: Sequence[Mapping[str, Any]] = ()
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    result: Mapping[str, Any] | None = None
+    plots: Sequence[str] = ()
+    versions: Mapping[str, str] = field(default_factory=dict)
+
+
+def model_card(card: Card) -> str:
+    return _render("card.md.jinja", vars(card))
+
+
+def episodes_card(title: str, env: str, weights: Place, counts: Mapping[str, int]) -> str:
+    """`counts` holds the number of episodes in each split's file."""
+    return _render("episodes_card.md.jinja", {"title": title, "env": env, "weights": weights, "counts": counts})
+
+
+def _render(name: str, values: Mapping[str, Any]) -> str:
+    environment = jinja2.Environment(
+        undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
+    )
+    environment.filters |= {"quoted": lambda value: json.dumps(value, ensure_ascii=False), "code": _code}
+    environment.globals["interval"] = _interval
+    return environment.from_string((files("grpoctl.templates") / name).read_text(encoding="utf-8")).render(values)
+
+
+def _code(value: object) -> str:
+    """A code span that nothing in `value` can close, or break a table with."""
+    text = " ".join(str(value).split()).replace("|", r"\|")
+    ticks = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
+
+
+def _interval(mean: float | None, low: float | None = None, high: float | None = None, form: str = ".3f") -> str:
+    if mean is None:
+        return ""
+    return f"{mean:{form}}" + (f" [{low:{form}}, {high:{form}}]" if low is not None else "")
