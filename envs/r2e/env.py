@@ -2,11 +2,10 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar
 
-from grpoctl import Env, Message, Sandbox, Split, Step, Task, UsageError, open_sandbox
+from grpoctl import Env, Message, RunError, Sandbox, Split, Step, Task, UsageError, open_sandbox
 
 from .calls import first_call
 from .grading import grade
@@ -27,6 +26,7 @@ class R2e(Env):
         "rollout.max_new_tokens": 2048,
         "rollout.max_concurrency": 16,
         "rollout.max_tasks": 8,
+        "sandbox.disk_mb": 2048,
     }
     cpu_defaults: ClassVar[Mapping[str, Any]] = {
         "rollout.max_turns": 4,
@@ -45,7 +45,8 @@ class R2e(Env):
                 raise UsageError(f"--env-arg {name} must be a positive number, not {value!r}.")
         self._command_timeout, self._grading_timeout = command_timeout, grading_timeout
         self._max_output = int(max_output)
-        self._sandboxes = ExitStack()
+        self._sandbox: Sandbox | None = None
+        self._closed = False
         self._turns = self._mistakes = 0
 
     def tasks(self, split: Split) -> Sequence[Task]:
@@ -73,7 +74,6 @@ class R2e(Env):
 
     def stop(self) -> Step:
         changes = self._workspace.changes()
-        self.close()
         expected = self._problem.expected
         verdict = grade(self._open(), changes, self._workspace.original, expected, self._grading_timeout)
         self.close()
@@ -102,11 +102,19 @@ class R2e(Env):
         return cheat_replies(self._problem)
 
     def close(self) -> None:
-        self._sandboxes.close()
+        self._closed = True
+        if self._sandbox:
+            self._sandbox.close()
 
     def _open(self) -> Sandbox:
-        image = self._problem.task.data["docker_image"]
-        return self._sandboxes.enter_context(open_sandbox(self.context, image, TESTBED))
+        """A fresh container in place of the one before."""
+        if self._sandbox:
+            self._sandbox.close()
+        self._sandbox = open_sandbox(self.context, self._problem.task.data["docker_image"], TESTBED)
+        if self._closed:  # By another thread, while it started.
+            self._sandbox.close()
+            raise RunError("The episode was closed.")
+        return self._sandbox
 
 
 def _printable(paths: list[str]) -> list[str]:

@@ -34,8 +34,9 @@ def find_engine(candidates: Sequence[str]) -> str:
         else:
             faults.append(f"`{engine} ps` failed ({' '.join(answer.stderr.split())[:200]})")
     raise UsageError(
-        f"No container engine: {', and '.join(sorted(faults))}.\nInstall one (sudo apt install podman; on macOS, brew install "
-        "podman), or use --sandbox kubernetes. Tasks without an image also run on --sandbox bubblewrap or none."
+        f"No container engine: {', and '.join(sorted(faults))}.\n"
+        "Install one (sudo apt install podman; on macOS, brew install podman), or use --sandbox kubernetes. "
+        "Tasks without an image also run on --sandbox bubblewrap or none."
     )
 
 

@@ -42,6 +42,10 @@ class Child:
         self.ended_output = not data
         return bool(data)
 
+    def kill(self) -> None:
+        if self.status is None:  # Afterwards its number may be another process's.
+            watch.kill(-self.pid)
+
     def cap(self, size: int) -> None:
         """Drop the middle: the start shows what ran, and the end how it went."""
         if len(self.output) > size:
@@ -159,7 +163,7 @@ class Supervisor:
 
     def _end(self, child: Child) -> None:
         del self.children[child.pid]
-        watch.kill(-child.pid)
+        child.kill()
         watch.sweep(set(self.children))
         self._reap()
         while len(child.output) < self.plan["output"] + LINE_BYTES and child.pull():
@@ -184,7 +188,7 @@ class Supervisor:
         if breach:
             for child in self.children.values():
                 child.breach = breach
-                watch.kill(-child.pid)
+                child.kill()
             watch.sweep(set())
         self.next_check = time.monotonic() + TICK
 
@@ -197,6 +201,7 @@ class Supervisor:
             if pid == 0:
                 return
             if pid in self.children:
+                self.children[pid].kill()  # Its process group, for systems without /proc to sweep.
                 signalled = os.WIFSIGNALED(status)
                 self.children[pid].status = 128 + os.WTERMSIG(status) if signalled else os.WEXITSTATUS(status)
 
@@ -231,8 +236,8 @@ def serve(plan: dict[str, Any]) -> NoReturn:
     except (EOFError, ConnectionError):
         pass
     finally:
-        for pid in supervisor.children:
-            watch.kill(-pid)
+        for child in supervisor.children.values():
+            child.kill()
         watch.sweep(set())
         if plan["root"] != "/":
             files.remove(plan["root"])
