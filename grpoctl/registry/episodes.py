@@ -20,11 +20,19 @@ class EpisodeStore:
         """Store episodes as they ended. One that is already there stays as it is."""
         with self._home.transaction() as db:
             for episode in episodes:
-                task = episode.task
+                task, data = episode.task, to_json(dict(episode.task.data))
                 db.execute(
                     "INSERT OR IGNORE INTO task_records VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-                    (self._run, episode.split, task.id, to_json(dict(task.data)), str(task.seed))
-                    + (task.difficulty, task.scenario, task.source),
+                    (
+                        self._run,
+                        episode.split,
+                        task.id,
+                        data,
+                        str(task.seed),
+                        task.difficulty,
+                        task.scenario,
+                        task.source,
+                    ),
                 )
                 row = self._key(episode) | _grade(episode) | _transcript(episode)
                 db.execute(

@@ -1,0 +1,64 @@
+"""Playing an environment with policies whose scores are known in advance, for `check`. Nothing is stored."""
+
+import random
+import string
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+from ..core.env import Env
+from ..core.episode import Episode
+from ..core.messages import Message
+from ..core.settings import Settings
+from ..core.task import Task
+from ..rollout.engine import Engine
+from ..rollout.players import Script, find_script
+from .world import World
+
+CHEAT = "cheat: "
+
+
+class Prober:
+    def __init__(self, world: World, settings: Settings, tasks: Sequence[Task]) -> None:
+        self._world, self._settings, self._tasks = world, settings, tasks
+        self._cheats: dict[str, None] = {}
+        self._noop = find_script("noop", world.env_class)
+
+    def play_all(self) -> dict[str, list[Episode]]:
+        """By policy, one graded episode for each task, in the tasks' order."""
+        played = {"noop": self._play(self._nothing), "rubbish": self._play(_rubbish), "echo": self._play(_echo)}
+        if self._world.env_class.expert is not Env.expert:
+            expert = find_script("expert", self._world.env_class)
+            played = {"expert": self._play(expert), "expert again": self._play(expert), **played}
+        return played | {CHEAT + name: self._play(self._cheat(name)) for name in sorted(self._cheats)}
+
+    def _play(self, script: Script) -> list[Episode]:
+        blanks = [Episode(task, group=index) for index, task in enumerate(self._tasks)]
+        engine = Engine(self._world.make_env, script, self._settings.rollout, self._settings.run.seed)
+        episodes = sorted(filter(None, engine.play(blanks)), key=lambda episode: episode.group)
+        if (rewards := self._world.rewards) is None:
+            return episodes
+        return [e if e.graded else rewards.grade([e], self._settings.rollout.retries)[0] for e in episodes]
+
+    def _nothing(self, env: Env, messages: Sequence[Message]) -> str:
+        self._cheats |= dict.fromkeys(env.cheats())  # They are known only after a reset.
+        return self._noop(env, messages)
+
+    def _cheat(self, name: str) -> Script:
+        left: WeakKeyDictionary[Env, list[str]] = WeakKeyDictionary()
+
+        def script(env: Env, messages: Sequence[Message]) -> str:
+            if env not in left:
+                left[env] = list(env.cheats().get(name, ()))
+            return left[env].pop(0) if left[env] else self._noop(env, messages)
+
+        return script
+
+
+def _rubbish(env: Env, messages: Sequence[Message]) -> str:
+    return "".join(
+        random.Random(len(messages)).choices(string.ascii_letters + string.punctuation + " \n\x00é中", k=200)
+    )
+
+
+def _echo(env: Env, messages: Sequence[Message]) -> str:
+    return messages[-1].content
