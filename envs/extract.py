@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from grpoctl import Env, Message, Split, Step, Task, content_id
 
-INSTRUCTION = 'Reply with only a JSON object with the keys "name" and "age".'
+INSTRUCTION = "Reply with the name and age as a JSON object, and nothing else."
 
 NAMES = {
     "train": """Aaron Abigail Ahmed Alice Amara Anders Bianca Boris Carlos Chloe Daniel Deepa Diego Elena Emeka Emma
@@ -61,7 +61,7 @@ class Extract(Env):
         return [Task(content_id(row), row) for row in rows]
 
     def prompt(self, task: Task) -> list[Message]:
-        return [Message("user", f"{INSTRUCTION}\n\n{task.data['sentence']}")]
+        return [Message("user", f"{task.data['sentence']}\n\n{INSTRUCTION}")]
 
     def reset(self, task: Task) -> list[Message]:
         self.answer = {"name": task.data["name"], "age": task.data["age"]}
