@@ -1,0 +1,73 @@
+import pytest
+
+POLICY = """
+    def reply(messages):
+        return "yes" if int(messages[0]["content"]) in {right} else "no"
+"""
+
+
+@pytest.fixture
+def scripted(cli, write):
+    write("tasks.jsonl", "".join(f'{{"prompt": "{n}", "answer": "yes"}}\n' for n in range(30)))
+
+    def run(name, right, *more):
+        policy = write(f"{name}.py", POLICY.format(right=right)) + ":reply"
+        cli("eval", "--data", "tasks.jsonl", "--reward", "exact_match", "--policy", policy, "--name", name, *more)
+
+    return run
+
+
+def test_15_gained_and_3_lost_is_better_and_2_gained_is_unclear(cli, scripted):
+    scripted("a", range(3))
+    scripted("b", range(3, 18))
+    scripted("c", range(5))
+    better, unclear = cli.json("compare", "a", "b"), cli.json("compare", "a", "c")
+    assert (better["tasks"], better["delta"], better["verdict"]) == (30, pytest.approx(0.4), "better")
+    assert better["p_value"] == pytest.approx(0.0075, abs=5e-5) and 0 < better["ci_low"] < 0.4 < better["ci_high"]
+    assert (unclear["p_value"], unclear["verdict"]) == (0.5, "unclear")
+    assert cli.json("compare", "b", "a", "--metric", "success")["verdict"] == "worse"
+    both = cli.json("compare", "a", "b", "c")["comparisons"]
+    assert [result["p_value"] for result in both] == [2 * better["p_value"], 0.5]
+
+
+def test_other_rewards_are_refused_unless_forced(cli, scripted):
+    scripted("a", range(3))
+    scripted("b", range(9), "--reward", "length")
+    assert "rewards is" in cli("compare", "a", "b", status=2).stderr
+    assert "rewards is" in cli.json("compare", "a", "b", "--force")["differences"]
+
+
+def test_no_shared_task_is_refused_even_when_forced(cli, scripted):
+    scripted("a", range(3), "--seeds", "0:5")
+    scripted("b", range(3), "--seeds", "5:9")
+    assert "share no scored task" in cli("compare", "a", "b", "--force", status=2).stderr
+
+
+def test_other_sampling_is_refused_and_named(cli, letters):
+    cli("eval", *letters, "--seeds", "0:3")
+    cli("eval", "run1", "--temperature", 0.7)
+    assert "temperature is 0.0 against 0.7" in cli("compare", "run1", "run2", status=2).stderr
+    assert cli.json("compare", "run1", "run2", "--force")["tasks"] == 3
+
+
+def test_a_training_run_plays_the_other_runs_tasks_once_with_its_settings(cli, letters):
+    cli("collect", *letters, "--num-generations", 3, "--temperature", 0.8)
+    cli("train", *letters, "--steps", 2, "--num-generations", 2, "--groups-per-step", 2)
+    result = cli.json("compare", "run1", "run2")
+    assert (result["tasks"], result["b"]["run"], result["b"]["episodes"], result["differences"]) == (
+        60,
+        "run3",
+        180,
+        None,
+    )
+    trained = cli.json("sql", "SELECT DISTINCT task_id FROM episodes WHERE run = 'run2' AND split = 'train' ORDER BY 1")
+    assert result["seen_in_training"] == [row["task_id"] for row in trained]
+    assert cli.json("compare", "run2", "run1")["delta"] == -result["delta"]
+    assert [(run["kind"], run["parent"]) for run in cli.json("runs")[2:]] == [("eval", "run2")]
+
+
+def test_two_training_runs_are_compared_on_their_final_tests(cli, two_turns):
+    first, second = (cli.json("train", *two_turns, "--steps", 1, "--seed", seed) for seed in (1, 2))
+    result = cli.json("compare", "run1", "run2")
+    assert result["delta"] == pytest.approx(second["test"]["mean_reward"] - first["test"]["mean_reward"])
+    assert len(cli.json("runs")) == 2

@@ -1,0 +1,80 @@
+import sqlite3
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from grpoctl import Message, Task
+from grpoctl.core.episode import Episode, Turn
+from grpoctl.registry import schema
+from grpoctl.registry.episodes import EpisodeStore
+from grpoctl.registry.home import open_home
+from grpoctl.registry.runs import create_run
+
+COLLECT = ["collect", "--policy", "expert", "--seeds", "0:2"]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=25)
+@given(text=st.text(st.characters(exclude_categories=["Cs"])) | st.just("a\ud800b"), reward=st.floats(-1e9, 1e9))
+def test_an_episode_comes_back_as_it_was_stored(home, text, reward):
+    episode = Episode(
+        Task("t", {"answer": text}, 2**64, 1.0, "calm", "a:1"),
+        messages=(Message("user", text, {"name": "x"}),),
+        turns=(Turn((1, 2), (3,), (-0.1234567890123,), True),),
+        reward=reward,
+        parts={"a": reward},
+        success=False,
+        info={"note": text},
+        graded=True,
+        restarts=(1,),
+    )
+    with open_home(create=True) as opened, create_run(opened, None, kind="collect", settings={}, provenance={}) as run:
+        EpisodeStore(opened, run.name).add(episode)
+        assert EpisodeStore(opened, run.name).read() == [episode]
+
+
+def test_the_views_have_the_contracts_columns(cli):
+    cli(*COLLECT)
+    assert cli.json("sql", "SELECT * FROM runs") == [
+        {"name": "run1", "kind": "collect", "status": "done", "env": "extract", "model": "expert", "parent": None}
+    ]
+    columns = ["run", "step", "split", "task_id", "sample", "reward", "outcome", "error", "messages"]
+    assert list(cli.json("sql", "SELECT * FROM episodes")[0])[:9] == columns
+    assert list(cli.json("sql", "SELECT * FROM metrics")[0]) == ["run", "step", "name", "value"]
+    roles = cli.json("sql", "SELECT DISTINCT json_extract(value, '$.role') AS role FROM episodes, json_each(messages)")
+    assert roles == [{"role": "user"}, {"role": "assistant"}]
+    assert cli.json("sql", "PRAGMA integrity_check") == [{"integrity_check": "ok"}]
+
+
+@pytest.mark.parametrize(
+    "query", ["DELETE FROM episode_records", "DROP VIEW runs", "VACUUM INTO 'copy'", "PRAGMA user_version=3", "SELEC"]
+)
+def test_sql_only_reads(cli, query):
+    cli(*COLLECT)
+    assert "The query failed" in cli("sql", query, status=2).stderr
+    assert cli.json("sql", "SELECT count(*) n, 1 n FROM episodes") == [{"n": 16, "n:1": 1}]
+
+
+def test_a_later_releases_registry_is_refused_untouched(cli, home, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(schema.MIGRATIONS, "999_future", "CREATE TABLE future (x)")
+        cli(*COLLECT)
+    before = (home / "registry.db").read_bytes()
+    assert "later grpoctl" in cli(*COLLECT, status=2).stderr
+    assert (home / "registry.db").read_bytes() == before
+
+
+def test_a_migration_that_fails_changes_nothing(cli, home, monkeypatch):
+    cli(*COLLECT)
+    with monkeypatch.context() as patch:
+        patch.setitem(schema.MIGRATIONS, "002_bad", "DELETE FROM episode_records; CREATE TABLE half (x); NOT SQL")
+        cli("runs", status=1)
+    assert cli.json("sql", "SELECT count(*) AS n FROM episodes") == [{"n": 16}]
+    db = sqlite3.connect(home / "registry.db")
+    assert db.execute("SELECT count(*) FROM sqlite_master WHERE name = 'half'").fetchone() == (0,)
+    db.close()
+
+
+def test_names_are_unique_and_skip_those_taken(cli):
+    assert [cli.json(*COLLECT, *more)["run"] for more in (["--name", "run2"], [])] == ["run2", "run3"]
+    assert "There is a run named" in cli(*COLLECT, "--name", "RUN2", status=2).stderr
