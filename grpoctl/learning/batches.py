@@ -21,7 +21,8 @@ class Example:
 def micro_batches(examples: Sequence[Example], budget: int, shared: bool) -> list[list[Example]]:
     """Fill batches up to `budget` computed tokens. A group is cut only if it cannot fit, and an episode never."""
     batches: list[list[Example]] = []
-    current, cost = [], Cost(shared)
+    current: list[Example] = []
+    cost = Cost(shared)
     for _, members in groupby(examples, key=lambda example: example.group):
         group = list(members)
         for piece in [group] if Cost(shared).add(group) <= budget else [[example] for example in group]:

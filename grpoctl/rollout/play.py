@@ -16,6 +16,7 @@ from ..core.messages import Message
 from ..core.progress import log
 from ..core.settings import RolloutSettings
 from .players import Player
+from .tools import Tools, read_plain, with_tools
 
 T = TypeVar("T")
 
@@ -78,7 +79,7 @@ class Play:
             self.called_at = None
 
     def _converse(self, env: Env, player: Player) -> Outcome:
-        shown, restart = _messages(self.call(env.reset, self.blank.task), "reset()"), True
+        shown, restart = with_tools(_messages(self.call(env.reset, self.blank.task), "reset()"), env.tools), True
         if not shown:
             raise ValueError("reset() returned no messages")
         self._messages += shown
@@ -93,15 +94,17 @@ class Play:
                 break
             self._messages.append(Message("assistant", reply.text))
             self._turns += [reply.turn] if reply.turn else []
-            step = self._take(self.call(env.step, self._messages[-1]), "step()")
+            heard = reply.parsed or (read_plain(reply.text) if env.tools else self._messages[-1])
+            step = self._take(self.call(env.step, heard), "step()", env.tools)
             if step.done:
                 return "max_tokens" if reply.cut_off else "finished"
-            shown, restart = step.messages, step.restart
+            shown, restart = list(step.messages), step.restart
         self._take(self.call(env.stop), "stop()")
         return outcome
 
-    def _take(self, value: object, source: str) -> Step:
+    def _take(self, value: object, source: str, tools: Tools = ()) -> Step:
         step = _checked(value, source)
+        step = replace(step, messages=with_tools(step.messages, tools)) if step.restart else step
         self._restarts += [len(self._messages)] if step.restart else []
         self._messages += step.messages
         self._steps.append(step)
