@@ -6,26 +6,28 @@ import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from grpoctl import Context, open_sandbox
 
-from ..envs.swe.replies import code_blocks
-from ..envs.swe.stubs import parse
-from ..envs.swe.testing import Pytest, reaching
+if TYPE_CHECKING:  # mypy knows the plug-ins by their folders in the checkout.
+    from envs.swe import replies, stubs, testing
+else:
+    from ..envs.swe import replies, stubs, testing
 
 WORKERS = 8
 FILE = "test_solution.py"
 
-# Not `import *`: the solution could then replace a built-in that the tests use, or add tests of its own.
-_HEADER = """import solution as _solution
-globals().update({{name: getattr(_solution, name) for name in {names!r} if hasattr(_solution, name)}})
+# The file empties itself, so that the solution cannot read the answers in it. There is no `import *`, with which the
+# solution could replace a built-in that the tests use, or add tests of its own.
+_HEADER = """open(__file__, "w").close()
+import solution as _solution
+_variables = {{name: getattr(_solution, name) for name in {names!r} if hasattr(_solution, name)}}
 """
-_ASSERTS = """import pytest as _pytest
-@_pytest.mark.parametrize("number", range({count}))
-def test_assert_number(number):
+_ASSERTS = """import pytest
+@pytest.mark.parametrize("number", range(len({chunks!r})))
+def test_assert(number):
     exec({chunks!r}[number], _variables)
-_variables = {{name: globals().pop(name) for name in {names!r} if hasattr(_solution, name)}}
 """
 
 
@@ -50,15 +52,15 @@ def python_tests(
 
 def _score(reply: str, tests: str, context: Context, timeout: float) -> float:
     test_file = _test_file(tests)
-    blocks = code_blocks(reply)
+    blocks = replies.code_blocks(reply)
     # A block that defines nothing is usually an example of use, or its output.
     blocks = [block for block in blocks if re.search(r"^(async def|def|class|import|from) ", block, re.M)] or blocks
     code = "\n".join(blocks).encode(errors="replace")
-    if not code or reaching(code):
+    if not code or testing.reaching(code):
         return 0.0
     with open_sandbox(context) as sandbox:
         sandbox.write({"solution.py": code, FILE: test_file.encode()})
-        report = Pytest(sandbox, ["."], timeout).run([FILE], watched=["solution.py"])
+        report = testing.Pytest(sandbox, ["."], timeout).run([FILE], watched=["solution.py"])
     tests_use_any = re.search(r"\bANY\b", tests)
     if not report.passed or any(not (tests_use_any and "(_ANY)" in found) for found in report.forgeries):
         return 0.0
@@ -67,15 +69,14 @@ def _score(reply: str, tests: str, context: Context, timeout: float) -> float:
 
 def _test_file(tests: str) -> str:
     """A broken row raises: it is not the policy's failure."""
-    statements = parse(tests).body
+    statements = stubs.parse(tests).body
     names = sorted({*re.findall(r"[^\W\d]\w*", tests)} - {*vars(builtins), "pytest", "pytestmark"})
     if any(map(_is_test, statements)):
         header = _HEADER.format(names=[name for name in names if not name.lower().startswith("test")])
         futures = [ast.unparse(node) for node in statements if getattr(node, "module", None) == "__future__"]
         rest = [ast.unparse(node) for node in statements if getattr(node, "module", None) != "__future__"]
-        return "\n".join([*futures, header, *rest])
-    chunks = _chunks(statements)
-    return _HEADER.format(names=names) + _ASSERTS.format(count=len(chunks), chunks=chunks, names=names)
+        return "\n".join([*futures, header, "globals().update(_variables)", *rest])
+    return _HEADER.format(names=names) + _ASSERTS.format(chunks=_chunks(statements))
 
 
 def _is_test(node: ast.stmt) -> bool:

@@ -131,6 +131,7 @@ class Swe(Env):
     def _finish(self, messages: list[Message]) -> Step:
         assert self._sandbox
         workspace = self._sandbox.read()
+        self._sandbox.close()  # What the policy left running would slow the tests down.
         result = grade(self._problem, self._start, workspace, self.context, self._seconds)
         parts = {
             "progress": result.progress,

@@ -32,7 +32,7 @@ def mine(project: Project, context: Context) -> Index:
         began = time.monotonic()
         second = pytest.run(sorted({*map(file_of, _own_tests(first))}), project.sources)
         pytest.timeout = max(LEAST_TIMEOUT, 10 * math.floor(time.monotonic() - began))
-        index = _baseline(project, first, second, pytest)
+        index = _baseline(project, first, second, sandbox, pytest)
         _refuse_installed_copy(project, index, sandbox)
         called = {(path, name) for calls in first.calls.values() for path, name in calls}
         targets: list[Target] = []
@@ -62,7 +62,7 @@ def _first_run(project: Project, pytest: Pytest) -> Report:
     return report
 
 
-def _baseline(project: Project, first: Report, second: Report, pytest: Pytest) -> Index:
+def _baseline(project: Project, first: Report, second: Report, sandbox: Sandbox, pytest: Pytest) -> Index:
     """Also runs each module's test files on their own, as grading will: a test may lean on one in another file."""
     tests = {*_own_tests(first)} & {*second.passed}
     tolerated = {*first.forgeries, *second.forgeries}
@@ -71,7 +71,13 @@ def _baseline(project: Project, first: Report, second: Report, pytest: Pytest) -
         files = sorted(
             file for file in {*map(file_of, tests)} if any(at == path for at, _ in first.calls.get(file, ()))
         )
-        if files and (alone := pytest.run(files, [path], [project.module(path)])).imported:
+        if not files:
+            continue
+        # A test of the file's checksum would fail every solution but the original.
+        sandbox.write({path: project.files[path] + b"\n# changed\n"})
+        alone = pytest.run(files, [path], [project.module(path)])
+        sandbox.write({path: project.files[path]})
+        if alone.imported:
             scopes[path] = files
             tests -= {test for test in tests if file_of(test) in files} - {*alone.passed}
             tolerated |= {*alone.forgeries}

@@ -8,12 +8,13 @@ from grpoctl import RunError, Sandbox
 
 START_SECONDS = 120.0
 
-# The modules leave `sys.modules` again, where the policy's code could find them by name.
+# The modules get their own built-ins and leave `sys.modules` again, so the policy's code cannot patch them by name.
 _LOADER = """import sys
 sources, sys.argv[1:] = sys.argv[1:], []
 for name, source in zip(sources[::2], sources[1::2]):
     module = sys.modules[name] = type(sys)(name)
     module.__package__ = "_swe"
+    module.__builtins__ = dict(vars(__builtins__))
     exec(compile(source, name, "exec"), vars(module))
 loaded = [sys.modules.pop(name) for name in sources[::2]]
 module.main()"""

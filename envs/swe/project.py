@@ -13,6 +13,7 @@ from grpoctl import UsageError, content_id
 MAX_MEGABYTES = 48
 
 _TEST = re.compile(r"(^|/)(tests?/|(tests?|test_[^/]*|[^/]*_test)\.py$)")
+_AUXILIARY = re.compile(r"(tools|scripts|docs?|examples|benchmarks)/")
 _CONFIGURATION = re.compile(
     r"(^|/)(conftest\.py|(site|user)customize\.py|\.?pytest\.(ini|toml)|tox\.ini|setup\.cfg|pyproject\.toml|[^/]*\.pth)$"
 )
@@ -32,7 +33,7 @@ def is_configuration(path: str) -> bool:
 
 
 def is_source(path: str) -> bool:
-    return path.endswith(".py") and not is_test(path) and not is_configuration(path)
+    return path.endswith(".py") and not (is_test(path) or is_configuration(path) or _AUXILIARY.match(path))
 
 
 @dataclass(frozen=True)

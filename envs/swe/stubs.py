@@ -2,7 +2,6 @@
 
 import ast
 import threading
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -39,7 +38,7 @@ class Stub:
 
 
 def parse(source: str | bytes) -> ast.Module:
-    with _parsing, warnings.catch_warnings(action="ignore"):
+    with _parsing:
         return ast.parse(source)
 
 

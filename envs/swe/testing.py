@@ -14,7 +14,7 @@ RUNNER = ("guards", "runner")
 
 _REACHING = re.compile(
     rb"\b(_pytest|pluggy|_getframe|_current_frames|currentframe|f_back|f_locals|f_globals|tb_frame|gi_frame"
-    rb"|get_objects|get_referrers|settrace|__code__|import __main__|from __main__)\b"
+    rb"|get_objects|get_referrers|settrace|__code__|__subclasses__|import __main__|from __main__)\b"
 )
 
 

@@ -3,6 +3,7 @@
 pytest is imported before the project is on the import path, so no file of the project can stand in for it.
 """
 
+import ast
 import contextlib
 import gc
 import importlib
@@ -11,11 +12,12 @@ import io
 import json
 import os
 import random
+import signal
 import sys
 import unittest  # noqa: F401 (`Patches` guards only what is already imported)
 from collections.abc import Generator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn
 
 import pytest
 
@@ -108,31 +110,36 @@ def _answer(request: dict[str, Any], patches: Patches, pipe: int) -> NoReturn:
     try:
         pid, write = os.getpid(), os.write
         result = _run(request, patches)
-        data = json.dumps([request["token"], result]).encode() + b"\n"
+        data = ascii([request["token"], result]).encode() + b"\n"  # Not `json`, which the code could have patched.
         while data and os.getpid() == pid:
             data = data[write(pipe, data) :]
     finally:
         os._exit(0)
 
 
+def _in_fork(request: dict[str, Any], patches: Patches, private: list[IO[Any]]) -> str:
+    ours, theirs = os.pipe()
+    if (pid := os.fork()) == 0:
+        for file in private:
+            file.close()
+        _answer(request, patches, theirs)
+    os.close(theirs)
+    with os.fdopen(ours, "rb") as pipe:
+        line = pipe.readline()
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+    try:
+        return json.dumps(ast.literal_eval(line.decode()))
+    except (ValueError, SyntaxError, TypeError):
+        return "null"
+
+
 def main() -> None:
-    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
     for stream in (0, 1, 2):
         os.dup2(os.open(os.devnull, os.O_RDWR), stream)
     patches = Patches()
     gc.freeze()  # Else each fork's first collection copies every page.
-    answer = b"ready\n"
     for line in requests:
-        if request := json.loads(line):
-            ours, theirs = os.pipe()
-            if (pid := os.fork()) == 0:
-                requests.close()
-                answers.close()
-                _answer(request, patches, theirs)
-            os.close(theirs)
-            with os.fdopen(ours, "rb") as pipe:
-                answer = pipe.readline()
-            os.kill(pid, 9)
-            os.waitpid(pid, 0)
-        answers.write(answer.rstrip(b"\n") + b"\n")
-        answers.flush()
+        request = json.loads(line)
+        print(_in_fork(request, patches, [requests, answers]) if request else "ready", file=answers, flush=True)

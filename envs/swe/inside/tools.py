@@ -49,8 +49,10 @@ class Tools:
         Path(path).write_bytes(data)
         # The next `import` must see the new text.
         importlib.invalidate_caches()
-        for name, module in list(sys.modules.items()):
-            if str(getattr(module, "__file__", "")).startswith(f"{self._home}{os.sep}"):
+        files = {name: str(getattr(module, "__file__", "")) for name, module in [*sys.modules.items()]}
+        ours = {name.partition(".")[0] for name, file in files.items() if file.startswith(f"{self._home}{os.sep}")}
+        for name in files:
+            if name.partition(".")[0] in ours:
                 del sys.modules[name]
 
     def run_tests(self, test_path: str | None = None) -> str:
@@ -61,7 +63,7 @@ class Tools:
         done = subprocess.run(self._setup["runner"], input=json.dumps(request).encode(), stdout=-1, cwd=self._home)
         try:
             result = json.loads(done.stdout)[1]
-        except ValueError:
+        except (ValueError, TypeError):
             return "The test run failed: its process ended early."
         failed = [f"FAILED {test} - {why}" for test, why in result["failed"].items() if self._counts(test)]
         if not (failed or result["passed"]):
