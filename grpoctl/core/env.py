@@ -65,6 +65,10 @@ class Env:
     policies: ClassVar[Mapping[str, ScriptedPolicy]] = {}
     """Scripted baselines for `--policy NAME`. One named `noop` replaces the empty reply."""
 
+    tools: Sequence[Mapping[str, Any]] = ()
+    """JSON schemas of functions, as chat templates take them. A reply's calls then reach `step` in
+    `extra["tool_calls"]`, each `{"function": {"name": ..., "arguments": ...}}`. Answer with `tool` messages."""
+
     rewarded: ClassVar[bool] = True
     """False for an environment that leaves all scoring to `--reward`."""
 

@@ -10,6 +10,7 @@ from ..core.messages import Message
 from ..core.task import Task
 from ..models.network import Row
 from ..rollout.chat import Chat
+from ..rollout.tools import tools_of
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def _turns(episode: Episode, chat: Chat) -> tuple[Turn, ...]:
         else:
             shown = chat.prompt(episode.messages[restart:place])
         cut_off = place == replies[-1] and episode.outcome == "max_tokens"
-        reply = _reply(episode.messages[place].content, chat, cut_off)
+        reply = _reply(episode.messages[place].content, chat, cut_off, bool(tools_of(episode.messages)))
         turns.append(Turn(tuple(shown), reply, (), restart is not None))
         start = place + 1
     return tuple(turns)
@@ -67,10 +68,13 @@ def _replies(episode: Episode) -> list[int]:
     return replies
 
 
-def _reply(text: str, chat: Chat, cut_off: bool) -> tuple[int, ...]:
+def _reply(text: str, chat: Chat, cut_off: bool, tools: bool) -> tuple[int, ...]:
     end = _end_of_turn(chat)
     text = text.encode(errors="replace").decode().removesuffix(chat.tokenizer.decode([end]))
-    ids = chat.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+    if tools:
+        ids = chat.respelled(text)
+    else:
+        ids = chat.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
     return tuple(ids) if cut_off else (*ids, end)
 
 

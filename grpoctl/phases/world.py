@@ -16,6 +16,7 @@ from ..core.settings import Settings
 from ..core.task import Split, Task
 from ..inputs.plugins import find_env
 from ..rollout.reward_functions import RewardFunctions
+from ..rollout.tools import with_tools
 from ..sandbox.choose import remove_leftovers
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class World:
     def prompts(self, tasks: Sequence[Task]) -> list[list[Message] | None]:
         """Each task's prompt, where the environment can tell it without a reset."""
         with self._asking() as env:
-            return [prompt and list(map(Message.of, prompt)) for prompt in map(env.prompt, tasks)]
+            return [p and with_tools(list(map(Message.of, p)), env.tools) for p in map(env.prompt, tasks)]
 
     def playable(self, tasks: Sequence[Task], chat: "Chat | None") -> list[Task]:
         """Check that the rewards can grade the tasks, and leave out those whose prompt fills the context."""

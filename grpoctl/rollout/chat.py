@@ -9,6 +9,7 @@ from jinja2 import TemplateError
 
 from ..core.errors import UsageError
 from ..core.messages import Message
+from .tools import ToolFormat, Tools
 
 # Noncharacters, which stand in for text while it passes through the template.
 REPLY = "\ufdd0"
@@ -22,6 +23,7 @@ class Chat:
         self.tokenizer = tokenizer
         self.max_context = max_context
         self._lock = threading.Lock()
+        self._tools = ToolFormat(tokenizer)
         self._special = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
         longest_first = sorted(self._special, key=len, reverse=True)
         self._markers = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
@@ -61,6 +63,18 @@ class Chat:
         with self._lock:
             return str(self.tokenizer.decode(list(reply_ids), clean_up_tokenization_spaces=False))
 
+    def parsed(self, reply_ids: Sequence[int], tools: Tools) -> Message:
+        """A reply with its tool calls set apart."""
+        text = self.text(reply_ids)
+        with self._lock:
+            return self._tools.read(reply_ids, text, tools)
+
+    def respelled(self, text: str) -> list[int]:
+        """The ids of a script's reply, with its tool calls as this model writes them."""
+        with self._lock:
+            text = self._tools.respelled(self._disarm(text))
+        return self._encode(text)
+
     def _ending(self, reply_ids: Sequence[int]) -> list[int]:
         """The stop token that ends a reply, after whatever the template puts before it. Empty: it was cut off."""
         if not reply_ids or (stop := reply_ids[-1]) not in self.stop_ids:
@@ -77,7 +91,10 @@ class Chat:
     def _render(self, messages: Sequence[Message], before: Sequence[dict[str, str]] = (), ask: bool = True) -> str:
         shown = [self._disarm(message.to_dict()) for message in messages]
         with self._lock:
-            return str(self.tokenizer.apply_chat_template([*before, *shown], tokenize=False, add_generation_prompt=ask))
+            shown, tools = self._tools.adapted([*before, *shown])
+            return str(
+                self.tokenizer.apply_chat_template(shown, tools=tools, tokenize=False, add_generation_prompt=ask)
+            )
 
     def _disarm(self, value: Any) -> Any:
         """Break up special tokens anywhere in a message, so that they cannot be taken for the template's own."""

@@ -11,6 +11,7 @@ from ..core.messages import Message
 from ..core.seeds import derive_seed
 from ..inputs.plugins import find_function
 from .sampler import Decoding, Request, Sampler
+from .tools import Tools, tools_of
 
 if TYPE_CHECKING:
     from .chat import Chat
@@ -21,6 +22,7 @@ class Reply:
     text: str
     turn: Turn | None = None
     cut_off: bool = False
+    parsed: Message | None = None  # With its tool calls set apart, by a player that has its own format for them.
 
 
 class Player(Protocol):
@@ -49,11 +51,12 @@ class ModelPlayer:
         self._stream = object()
         self._context: list[int] = []
         self._turns = 0
+        self._tools: Tools = ()
 
     def reply(self, shown: Sequence[Message], restart: bool) -> Reply | None:
         chat = self._model.chat
         if restart:
-            self._stream, self._context = object(), []
+            self._stream, self._context, self._tools = object(), [], tools_of(shown)
         added = chat.prompt(shown) if restart else chat.continuation(self._context, shown)
         self._context += added
         room = min(self._model.max_new_tokens, chat.max_context - len(self._context))
@@ -65,7 +68,8 @@ class ModelPlayer:
         self._sample(request)
         self._context += request.ids
         turn = Turn(tuple(added), tuple(request.ids), tuple(request.logprobs), restart)
-        return Reply(chat.text(request.ids), turn, cut_off=request.ids[-1] not in request.decoding.stop_ids)
+        parsed = chat.parsed(request.ids, self._tools) if self._tools else None
+        return Reply(chat.text(request.ids), turn, request.ids[-1] not in request.decoding.stop_ids, parsed)
 
 
 class ScriptedPlayer:

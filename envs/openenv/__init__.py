@@ -1,0 +1,5 @@
+"""Anyone's OpenEnv server."""
+
+from .env import OpenEnv
+
+__all__ = ["OpenEnv"]

@@ -1,0 +1,195 @@
+"""Showing tools to a model, and reading its calls.
+
+The schemas ride on the first message of a context, so a stored episode can be shown to any model. The plain format,
+`<tool_call>` JSON, is what scripts write and what a model uses if its template has no format of its own.
+"""
+
+import copy
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from ..core.messages import Message
+
+Tools = Sequence[Mapping[str, Any]]
+Json = dict[str, Any]
+
+HOW_TO_CALL = 'To call one, write <tool_call>{"name": "NAME", "arguments": {"KEY": VALUE}}</tool_call>'
+_CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "probe",
+        "description": "Sounds the depth.",
+        "parameters": {
+            "type": "object",
+            "properties": {"at": {"type": "array", "items": {"type": "integer"}, "description": "Where."}},
+            "required": ["at"],
+        },
+    },
+}
+_PROBE_CALL = {"type": "function", "function": {"name": "probe", "arguments": {"at": [1, 2]}}}
+_QUESTION, _REPLY = {"role": "user", "content": "?"}, {"role": "assistant", "content": "\ufdd0"}
+
+
+def with_tools(prompt: Sequence[Message], tools: Tools) -> list[Message]:
+    if not (tools and prompt):
+        return list(prompt)
+    return [replace(prompt[0], extra={**prompt[0].extra, "tools": list(tools)}), *prompt[1:]]
+
+
+def tools_of(prompt: Sequence[Message]) -> Tools:
+    return prompt[0].extra.get("tools") or () if prompt else ()
+
+
+def read_plain(text: str) -> Message:
+    """A reply, with the calls that end it moved from its content to `tool_calls`. What does not parse stays text."""
+    found = _plain_calls(text)
+    for match, _ in reversed(found):
+        if not text[match.end() :].strip():
+            text = text[: match.start()].rstrip()
+    return Message("assistant", text, {"tool_calls": [call for _, call in found]})
+
+
+class ToolFormat:
+    """How one tokenizer's template takes tools. The caller holds the tokenizer's lock."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+
+    def adapted(self, messages: list[Json]) -> tuple[list[Json], Tools | None]:
+        """The `conversation` and `tools` to give to the template."""
+        tools = messages[0].get("tools") if messages else None
+        if tools:
+            messages = [{key: value for key, value in messages[0].items() if key != "tools"}, *messages[1:]]
+        # A file's chat that has structured calls is written for the template as it is.
+        results = any(m["role"] == "tool" for m in messages) and not any(m.get("tool_calls") for m in messages)
+        if not (tools or results) or self._native:
+            return messages, tools or None
+        if tools:
+            listed = "\n".join(["Tools:", *map(_signature, tools), HOW_TO_CALL])
+            messages[0]["content"] = f"{listed}\n{messages[0]['content']}"
+        return _results_as_user(messages), None
+
+    def read(self, ids: Sequence[int], text: str, tools: Tools) -> Message:
+        return self._read_native(ids, text, tools) if self._native else read_plain(text)
+
+    def respelled(self, text: str) -> str:
+        """A reply in the plain format, as this model would write it."""
+        for match, call in reversed(_plain_calls(text) if self._native else []):
+            text = text[: match.start()] + (self._spelling(call) or match[0]) + text[match.end() :]
+        return text
+
+    @cached_property
+    def _native(self) -> bool:
+        """Whether the template shows tools and results, and a call that it writes can be read back."""
+        from jinja2 import TemplateError
+
+        result = {"role": "tool", "name": "probe", "content": "Five fathoms."}
+        try:
+            shown = self._render([_QUESTION, _REPLY, result], tools=[_PROBE_TOOL])
+            if not ("Sounds the depth." in shown and result["content"] in shown):
+                return False
+            text = self._spelling(_PROBE_CALL)
+        except (TemplateError, TypeError):
+            return False
+        ids = self._tokenizer.encode(text + self._around_reply[1], add_special_tokens=False)
+        calls = self._read_native(ids, text, [_PROBE_TOOL]).extra["tool_calls"]
+        return [call["function"] for call in calls] == [_PROBE_CALL["function"]]
+
+    @cached_property
+    def _around_reply(self) -> tuple[str, str]:
+        before, _, after = self._render([_QUESTION, _REPLY]).partition(_REPLY["content"])
+        return before, after
+
+    @cached_property
+    def _parser(self) -> Any:
+        """A tokenizer that can parse replies, or None. It is a copy, so that ours is saved as it was loaded."""
+        from trl.chat_template_utils import add_response_schema
+
+        if getattr(self._tokenizer, "response_template", None):
+            return self._tokenizer
+        try:
+            return add_response_schema(copy.copy(self._tokenizer))
+        except ValueError:
+            return None
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        return list(self._tokenizer.encode(self._render([_QUESTION], ask=True), add_special_tokens=False))
+
+    def _read_native(self, ids: Sequence[int], text: str, tools: Tools) -> Message:
+        from trl.chat_template_utils import parse_response
+
+        if self._parser is None:
+            return read_plain(text)
+        try:
+            parsed = parse_response(self._parser, list(ids), prefix=self._opening, tools=list(tools))
+        except RecursionError:
+            parsed = {"content": text}
+        thought = parsed.get("reasoning_content") or parsed.get("thinking")
+        content = (f"<think>{thought}</think>" if thought else "") + parsed["content"]
+        return Message("assistant", content, {"tool_calls": parsed.get("tool_calls") or []})
+
+    def _spelling(self, call: Json) -> str:
+        """Empty where the template frames a call otherwise than any other reply."""
+        before, after = self._around_reply
+        text = self._render([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
+        framed = text.startswith(before) and text.endswith(after)
+        return text[len(before) : len(text) - len(after)].strip() if framed else ""
+
+    def _render(self, messages: list[Json], tools: Tools | None = None, ask: bool = False) -> str:
+        return str(
+            self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=ask)
+        )
+
+
+def _plain_calls(text: str) -> list[tuple[re.Match[str], Json]]:
+    """A call inside a thinking block is only a thought."""
+    thinking = text.lstrip().startswith("<think>")
+    start = text.find("</think>") if thinking else 0
+    found = []
+    for match in _CALL.finditer(text, start) if start >= 0 else ():
+        try:
+            call = json.loads(match[1])
+        except (ValueError, RecursionError):
+            continue
+        name, arguments = (call.get("name"), call.get("arguments", {})) if isinstance(call, dict) else (None, None)
+        if isinstance(name, str) and isinstance(arguments, dict):
+            found.append((match, {"type": "function", "function": {"name": name, "arguments": arguments}}))
+    return found
+
+
+def _results_as_user(messages: list[Json]) -> list[Json]:
+    """Results in a row share a turn, since some templates insist that roles alternate."""
+    shown: list[Json] = []
+    for before, message in zip([{}, *messages], messages, strict=False):
+        if message["role"] != "tool":
+            shown.append(message)
+        elif before.get("role") == "tool":
+            shown[-1]["content"] += f"\nResult: {message['content']}"
+        else:
+            shown.append({"role": "user", "content": f"Result: {message['content']}"})
+    return shown
+
+
+def _signature(tool: Mapping[str, Any]) -> str:
+    """One line, at a fraction of the tokens of the schema."""
+    function = tool.get("function", tool)
+    schema = function.get("parameters", {})
+    arguments = [
+        f"{name}{'' if name in schema.get('required', ()) else '?'}: {_type(field)}"
+        + (f" ({field['description']})" if field.get("description") else "")
+        for name, field in schema.get("properties", {}).items()
+    ]
+    return f"{function['name']}({', '.join(arguments)}) {function.get('description', '')}".rstrip()
+
+
+def _type(schema: Mapping[str, Any]) -> str:
+    rest = {key: value for key, value in schema.items() if key not in ("description", "title")}
+    if rest.keys() == {"type", "items"} and isinstance(rest["items"], Mapping):
+        return f"{_type(rest['items'])}[]"
+    return rest["type"] if rest.keys() == {"type"} and isinstance(rest["type"], str) else json.dumps(rest)
