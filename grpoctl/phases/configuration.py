@@ -27,6 +27,7 @@ RIVALS = (
     ("train.steps", "train.num_train_epochs"),
     ("rollout.seeds", "rollout.task_ids"),
     ("model.name", "model.revision"),
+    ("model.name", "rollout.policy"),
 )
 
 
@@ -53,7 +54,10 @@ def configure(
     source = resolve(home, given.get("train.from_run")) if kind in TRAINING_KINDS else Reference()
     if source.run and source.run.kind not in TRAINING_KINDS and not start.run and not start.folder:
         start = source
-    chosen = _merge(_inherited(start.run or source.run, kind), given)
+    inherited = _inherited(start.run or source.run, kind)
+    chosen = _merge(inherited, given)
+    if chosen.get("env.name") != inherited.get("env.name"):  # Its lengths and sizes were for the other environment.
+        chosen = _merge(without(inherited, "rollout", "eval"), given)
     if "env.name" not in chosen and source.run and not chosen.get("data.path"):
         chosen = _merge(_inherited(source.run, kind), chosen)
     if chosen.get("data.path") or (kind in WARM_STARTS and chosen.get("warm_start.data")):
@@ -121,6 +125,8 @@ def _inherited(run: Run | None, kind: str) -> Layer:
     layer = without(flatten(run.settings), *NEVER_INHERITED, "run.report_to", "warm_start")
     if not has_tasks(run.settings):
         layer = without(layer, *ENVIRONMENT, "rollout", "eval")
+    if run.kind in WARM_STARTS:  # These describe how its examples were collected, perhaps one to a task.
+        layer = without(layer, "rollout.num_generations", "rollout.temperature")
     if not (kind == run.kind == "train"):  # One kind's rate and length say nothing about another's.
         layer = without(layer, "grpo", "train", "checkpoint")
     if kind in TRAINING_KINDS or run.kind in TRAINING_KINDS:

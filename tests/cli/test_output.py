@@ -39,7 +39,7 @@ def test_quick_commands_import_nothing_heavy(cli, command):
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "typer" in imported
-    assert not imported & {"torch", "numpy", "pandas", "pydantic", "sqlite_utils", "matplotlib"}
+    assert not imported & {"torch", "numpy", "pandas", "grpoctl.core.settings", "sqlite_utils", "matplotlib"}
 
 
 def test_the_demo_ends_with_a_table_and_a_plot_and_ignores_a_local_config(cli, tiny_model, write):

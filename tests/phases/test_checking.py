@@ -63,6 +63,7 @@ def test_each_fault_fails_the_check(check, fault, problem):
 
 def test_lengths_and_bad_rows_are_reported(cli, letters, write):
     write("long.txt", "".join("x" * n + "\n" for n in range(1, 12)))
+    write("letters.py", "def score(completion):\n    return 0.5 * bool(completion)\n")
     arguments = ["check", *letters[:2], "--data", "long.txt", "--reward", "letters.py:score"]
     result = cli.json(*arguments, "--set", "rollout.max_context=30")
     assert (result["prompt_tokens"]["p50"], result["prompt_tokens"]["max"]) == (25, 30)  # The template adds 19.

@@ -23,11 +23,12 @@ SCHEDULED += ["--set", "checkpoint.save_steps=2"]
 
 def record(cli, run="run1"):
     episodes = "step, split, task_id, sample, reward, outcome, messages"
+    places = "step, split, group_index, task_id"
     return {
         "episodes": cli.json("sql", f"SELECT {episodes} FROM episodes WHERE run = '{run}' ORDER BY 1, 2, 3, 4"),
         "order": cli.json(
             "sql",
-            f"SELECT DISTINCT step, split, group_index, task_id FROM episode_records WHERE run = '{run}' ORDER BY 1, 2, 3",
+            f"SELECT DISTINCT {places} FROM episode_records WHERE run = '{run}' ORDER BY 1, 2, 3",
         ),
         "metrics": cli.json("sql", f"SELECT step, name FROM metrics WHERE run = '{run}' ORDER BY 1, 2"),
         "rates": cli.json(

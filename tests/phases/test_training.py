@@ -1,5 +1,6 @@
 import json
 import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -52,10 +53,11 @@ def test_held_out_tasks_are_never_trained_on_and_eval_keeps_to_them(cli, letters
     assert result["steps"] == 2
     splits = cli.json("sql", "SELECT count(DISTINCT split) AS n FROM episodes GROUP BY task_id")
     assert splits == [{"n": 1}] * 60
+    trained = len(cli.json("sql", "SELECT DISTINCT task_id FROM episodes WHERE split = 'train'"))
     again = cli.json("eval", "run1")
     assert (again["tasks"], again["mean_reward"]) == (result["test"]["tasks"], result["test"]["mean_reward"])
     assert again["seen_in_training"] == 0
-    assert cli.json("eval", "run1", "--data", "letters.jsonl")["seen_in_training"] == 60 - 2 * again["tasks"]
+    assert cli.json("eval", "run1", "--data", "letters.jsonl")["seen_in_training"] == trained
 
 
 def test_holdout_0_evaluates_nothing(cli, letters):
@@ -86,7 +88,10 @@ def test_groups_that_tie_at_the_top_end_the_run_as_solved(cli, letters, write):
 def test_refill_replaces_tied_groups_and_leaves_the_reported_reward_alone(cli, letters, write):
     write(
         "letters.py",
-        "def score(prompts, completion_ids, **_):\n    return [ids[0] * (int(p[4:-1]) % 2) for p, ids in zip(prompts, completion_ids)]\n",
+        """
+        def score(prompts, completion_ids, **_):
+            return [ids[0] * (int(p[4:-1]) % 2) for p, ids in zip(prompts, completion_ids)]
+        """,
     )
     arguments = ["train", *letters, "--num-generations", 3, "--groups-per-step", 6, "--steps", 1, "--holdout", 0]
     cli(*arguments)
@@ -178,11 +183,12 @@ def test_from_run_refuses_another_policys_episodes_unless_told(cli, letters):
 
 
 def test_repeated_passes_report_their_spread(cli, letters):
-    result = cli.json("eval", *letters, "--temperature", 1, "--set", "eval.passes=3", "--seeds", "0:5")
+    result = cli.json("eval", *letters, "--temperature", 1, "--set", "eval.passes=3", "--seeds", "0:12")
     rows = cli.json("sql", "SELECT avg(reward) AS mean FROM episodes GROUP BY sample ORDER BY sample")
     means = [row["mean"] for row in rows]
     assert result["pass_means"] == pytest.approx(means)
-    assert result["pass_spread"] == pytest.approx((sum((m - sum(means) / 3) ** 2 for m in means) / 2) ** 0.5) != 0
+    assert result["pass_spread"] == pytest.approx(statistics.stdev(means))
+    assert result["pass_spread"] > 0.001
 
 
 def test_training_works_where_optional_libraries_raise_on_import(home, letters):
