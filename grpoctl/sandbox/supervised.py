@@ -66,8 +66,9 @@ def launch(command: Sequence[str], env: Mapping[str, str] | None, remove: Callab
     ours, theirs = socket.socketpair()
     errors = tempfile.TemporaryFile()  # noqa: SIM115 (`end` closes it)
     with theirs:
+        both = theirs.fileno()
         # Its own session keeps the terminal's Ctrl-C from it.
-        process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=errors, env=env, start_new_session=True)
+        process = subprocess.Popen(command, stdin=both, stdout=both, stderr=errors, env=env, start_new_session=True)
 
     def end() -> str:
         # It holds the socket's other end until it exits, and waiting on that is quicker than polling.
