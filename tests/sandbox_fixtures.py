@@ -19,7 +19,7 @@ from grpoctl import Context
 from grpoctl.core.settings import SandboxSettings
 from grpoctl.sandbox.choose import remove_leftovers
 
-PROGRAMS = "sh bash cat cp env find git grep head ln ls mkdir mv rm sed sleep tail touch"
+PROGRAMS = "sh bash cat cp env find git grep head ln ls mkdir mv realpath rm sed sleep tail touch"
 # Some virtual machines forbid podman's default limits and its default runtime's cgroup layout.
 PODMAN = {"runtime": "runc", "arguments": ["--ulimit", "nofile=1024:1024", "--ulimit", "nproc=1024:1024"]}
 UNUSED = {"site-packages", "dist-packages", "test", "idlelib", "tkinter", "ensurepip", "lib2to3", "pydoc_data"}
