@@ -10,14 +10,17 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import trl
 from datasets import Dataset
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PrinterCallback
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
+from ..core.errors import hide_if_broken
 from ..core.settings import WarmStartSettings
+
+hide_if_broken("wandb")  # Before TRL loads its trainers, which look for it.
 
 DPO_METRICS = ("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
 
@@ -47,7 +50,7 @@ class Contained:
 
 class SftLoss:
     def __init__(self, tokenizer: Any, folder: Path) -> None:
-        self._trainer = _trainer(SFTTrainer, SFTConfig(**_arguments(folder)), tokenizer)
+        self._trainer = _trainer(trl.SFTTrainer, trl.SFTConfig(**_arguments(folder)), tokenizer)
 
     def __call__(self, logprobs: Sequence[Tensor]) -> tuple[Tensor, dict[str, float]]:
         """The mean over all tokens. Each tensor holds the log-probs of one example's replies."""
@@ -56,14 +59,14 @@ class SftLoss:
 
 class DpoLoss:
     def __init__(self, tokenizer: Any, folder: Path, settings: WarmStartSettings) -> None:
-        config = DPOConfig(**_arguments(folder), beta=settings.dpo_beta, loss_type=[settings.dpo_loss_type])
-        self._trainer = _trainer(DPOTrainer, config, tokenizer, ref_model=Computed("reference"))
+        config = trl.DPOConfig(**_arguments(folder), beta=settings.dpo_beta, loss_type=[settings.dpo_loss_type])
+        self._trainer = _trainer(trl.DPOTrainer, config, tokenizer, ref_model=Computed("reference"))
 
-    def __call__(self, logprobs: Sequence[Tensor], reference: Sequence[Tensor]) -> tuple[Tensor, dict[str, float]]:
-        """The mean over pairs. Both hold chosen, rejected, chosen, rejected and so on."""
+    def __call__(self, logprobs: Sequence[Tensor], reference: Tensor) -> tuple[Tensor, dict[str, float]]:
+        """The mean over pairs. `logprobs` alternate chosen and rejected; `reference` [pairs, 2] holds their sums."""
         inputs = _inputs([*logprobs[::2], *logprobs[1::2]])
         inputs["completion_mask"] = inputs["attention_mask"]
-        inputs["reference"] = pad_sequence([*reference[::2], *reference[1::2]], batch_first=True).cpu()
+        inputs["reference"] = reference.T.reshape(-1, 1)  # As rows of one token: the trainer only sums them.
         return _compute(self._trainer, inputs, DPO_METRICS)
 
 

@@ -35,13 +35,13 @@ def run_warm_start(session: Session) -> Result:
 
 def _train(session: Session, chosen: Sequence[Sides], size: int, val: Sequence[Task]) -> None:
     settings, steps, seed = session.settings, session.settings.train.steps, session.settings.run.seed
-    learner, done = _learner(session)
+    learner, done = _learner(session, chosen)
     if done == 0:
         validate(session, val, 0)
     session.report("Training", done, steps)
     for step in range(done + 1, steps + 1):
         began, last = time.perf_counter(), horizon(session, step)
-        batch = [chosen[schedules.task_index(at, len(chosen), seed)] for at in range((step - 1) * size, step * size)]
+        batch = [schedules.task_index(at, len(chosen), seed) for at in range((step - 1) * size, step * size)]
         rate = schedules.learning_rate(settings.train, step, last)
         metrics = learner.update(batch, rate, derive_seed(seed, "update", step))
         epoch = step * size / len(chosen)
@@ -50,17 +50,17 @@ def _train(session: Session, chosen: Sequence[Sides], size: int, val: Sequence[T
         session.report("Training", step, steps, metrics)
         validated = (step == last or due(step, settings.eval.eval_steps)) and validate(session, val, step)
         if step == last or validated or due(step, settings.checkpoint.save_steps):
-            save(session, step, learner.optimiser.state(), {"step": step})
+            save(session, step, learner.state(), {"step": step})
 
 
-def _learner(session: Session) -> tuple[WarmLearner, int]:
+def _learner(session: Session, chosen: Sequence[Sides]) -> tuple[WarmLearner, int]:
     """As it was at the last saved step, and that step."""
     settings, tokenizer, folder = session.settings, session.base.tokenizer, session.home.folder(session.run.name)
     loss = DpoLoss(tokenizer, folder, settings.warm_start) if session.run.kind == "dpo" else SftLoss(tokenizer, folder)
-    learner = WarmLearner(session.load(session.start.folder, trainable=True), loss, settings.train)
+    learner = WarmLearner(session.load(session.start.folder, trainable=True), chosen, loss, settings.train)
     if not (state := latest_state(session)):
         return learner, 0
-    learner.optimiser.restore(state[0])
+    learner.restore(state[0])
     return learner, state[1]["step"]
 
 

@@ -76,10 +76,11 @@ grpoctl.dpo(settings, name="killed", on_progress=lambda event: event.done == 3 a
 BROKEN = {"train.steps": 5, "checkpoint.save_steps": 2, "warm_start.batch_size": 3, "lora.dropout": 0.2}
 
 
-def test_a_killed_run_resumes_to_the_unbroken_runs_adapter(start, tiny_model):
+def test_a_killed_run_resumes_to_the_unbroken_runs_adapter(start, tiny_model, write):
     start("sft")
     settings = BROKEN | {"model.name": tiny_model, "model.adapter": "run1"}
     settings |= {"warm_start.data": "rows.jsonl", "train.learning_rate": 1e-3}
+    write("wandb.py", "raise RuntimeError('a broken install')")  # The process sees this one, and has no need of it.
     assert subprocess.run([sys.executable, "-c", KILLED, json.dumps(settings)]).returncode == -signal.SIGKILL
     assert grpoctl.show("killed")["status"] == "interrupted"
     resumed, unbroken = grpoctl.resume("killed"), start("dpo", settings)
