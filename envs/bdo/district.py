@@ -101,7 +101,9 @@ class District:
     def _flagged(self, stream: random.Random) -> list[Transfer]:
         """Fraud and bad scanners both raise flags. The riskiest come first, and are more often the frauds."""
         flagged = []
-        for village, number in zip(self.villages.values(), stream.sample(range(10, 100), len(VILLAGES)), strict=True):
+        for village, number in zip(
+            self.villages.values(), stream.sample(range(10, 100), len(self.villages)), strict=True
+        ):
             chance, risk, amount = stream.random(), stream.random(), stream.randint(3, 9) * 100
             fraudulent = chance < village.fraud
             if chance < village.fraud + 0.5 * (1 - village.scanner):

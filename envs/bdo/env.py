@@ -83,7 +83,8 @@ class Bdo(Env):
         if not self._rewards:
             return Step(reward=WORST, done=True, success=False)
         parts = {name: fmean(month[name] for month in self._parts) for name in self._parts[0]}
-        sound = len(self._rewards) == self._months and not parts["malformed"]
+        # In a rare month the baseline does worse than nothing, so beating it is not enough.
+        sound = len(self._rewards) == self._months and not parts["malformed"] and parts["need_met"] >= 0.5
         success = sound and parts["env_reward"] > fmean(_run_baseline(self._start, self._months))
         return Step(reward=fmean(self._rewards), done=True, parts=parts, success=success)
 

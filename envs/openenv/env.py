@@ -36,7 +36,9 @@ class OpenEnv(Env):
         if not (address := URL.fullmatch(str(url))):
             raise UsageError("openenv needs --env-arg url=http://HOST:PORT, with no password or query in it.")
         if not isinstance(reset or {}, Mapping) or "seed" in (reset or {}):
-            raise UsageError("--env-arg reset must be a table of arguments, without `seed`, which each task sets.")
+            raise UsageError(
+                "--env-arg reset must be a JSON object of arguments, without `seed`, which each task sets."
+            )
         _require_numbers(-math.inf, invalid_reward=invalid_reward, success_reward=success_reward)
         _require_numbers(0, timeout=timeout, patience=patience)
         self._instructions, self._reset = str(instructions), reset or {}

@@ -75,13 +75,14 @@ class ToolFormat:
         return _results_as_user(messages), None
 
     def read(self, ids: Sequence[int], text: str, tools: Tools) -> Message:
+        text = "<think>" * self._opens_thought + text
         return self._read_native(ids, text, tools) if self._native else read_plain(text)
 
     def respelled(self, text: str) -> str:
         """A reply in the plain format, as this model would write it."""
         for match, call in reversed(_plain_calls(text) if self._native else []):
             text = text[: match.start()] + (self._spelling(call) or match[0]) + text[match.end() :]
-        return text
+        return self._after_opening(text)
 
     @cached_property
     def _native(self) -> bool:
@@ -96,7 +97,7 @@ class ToolFormat:
             text = self._spelling(_PROBE_CALL)
         except (TemplateError, TypeError):
             return False
-        ids = self._tokenizer.encode(text + self._around_reply[1], add_special_tokens=False)
+        ids = self._tokenizer.encode(self._after_opening(text) + self._around_reply[1], add_special_tokens=False)
         calls = self._read_native(ids, text, [_PROBE_TOOL]).extra["tool_calls"]
         return [call["function"] for call in calls] == [_PROBE_CALL["function"]]
 
@@ -120,6 +121,16 @@ class ToolFormat:
     @cached_property
     def _opening(self) -> list[int]:
         return list(self._tokenizer.encode(self._render([_QUESTION], ask=True), add_special_tokens=False))
+
+    @cached_property
+    def _opens_thought(self) -> bool:
+        return self._render([_QUESTION], ask=True).rstrip().endswith("<think>")
+
+    def _after_opening(self, text: str) -> str:
+        """Some templates write a reply's `<think>` themselves."""
+        if not self._opens_thought or ("</think>" in text and not text.startswith("<think>")):
+            return text
+        return text.removeprefix("<think>") if text.startswith("<think>") else f"</think>{text}"
 
     def _read_native(self, ids: Sequence[int], text: str, tools: Tools) -> Message:
         from trl.chat_template_utils import parse_response
