@@ -39,7 +39,7 @@ WORK: dict[str, Work] = {
 }
 DEFAULTS: dict[str, dict[str, Any]] = {
     "sft": {"train.num_train_epochs": 3, "train.lr_scheduler_type": "linear"},
-    "dpo": {"train.num_train_epochs": 3, "train.lr_scheduler_type": "linear"},
+    "dpo": {"train.num_train_epochs": 1, "train.lr_scheduler_type": "linear"},
 }
 
 ARGUMENTS = """`settings` maps dotted keys, as `--set` takes them, to values. They stand above `config`, a TOML file
