@@ -2,12 +2,13 @@
 
 import copy
 import json
+import re
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -15,10 +16,12 @@ from torch import Tensor
 from ..core.errors import UsageError
 from ..core.settings import LoraSettings
 from .base import Base
-from .targets import lora_config
+from .targets import layer_names, lora_config, target_names
 
 TRAINED = "default"
 FROZEN = "start"
+PREFIX = "base_model.model."
+TEXT_PART = r"^model\.language_model\."
 
 
 def attach(model: Any, start: Path | None, settings: LoraSettings | None) -> Any:
@@ -30,6 +33,11 @@ def attach(model: Any, start: Path | None, settings: LoraSettings | None) -> Any
         return _load(model, start, TRAINED, trainable=settings is not None, dropout=settings.dropout if settings else 0)
     new = lora_config(model, settings)
     wrapped = _load(model, start, FROZEN, trainable=False, dropout=0)
+    if wrapped.peft_config[FROZEN].target_parameters:  # PEFT reads some module names as names of fused weights.
+        raise UsageError(
+            f"A new LoRA cannot be joined with {start}, which adapts a router or fused experts. "
+            "Continue that adapter instead: --set lora.stack=false"
+        )
     wrapped.add_adapter(TRAINED, new)
     wrapped.base_model.set_adapter([FROZEN, TRAINED])
     for name, parameter in wrapped.named_parameters():
@@ -43,24 +51,50 @@ def _load(model: Any, folder: Path, name: str, trainable: bool, dropout: float) 
     config = LoraConfig.from_pretrained(folder)
     config.inference_mode, config.lora_dropout, config.base_model_name_or_path = not trainable, dropout, None
     try:
+        renaming = _fit_to_text_model(model, folder, config)
         with warnings.catch_warnings(action="ignore"):  # PEFT only warns of the faults that are errors below.
             wrapped = get_peft_model(model, config, adapter_name=name)
-            result = wrapped.load_adapter(str(folder), name, is_trainable=trainable, torch_device=str(model.device))
+            result = wrapped.load_adapter(
+                str(folder), name, is_trainable=trainable, torch_device=str(model.device), key_mapping=renaming
+            )
     except (ValueError, RuntimeError, SafetensorError) as error:
         cause = " ".join(str(error).split())[:300]
         raise UsageError(f"The adapter in {folder} does not fit the model: {cause}") from error
-    if result.unexpected_keys or result.missing_keys:
+    unexpected = [key for key in result.unexpected_keys if not (renaming and _is_visual(key))]
+    if unexpected or result.missing_keys:
         raise UsageError(
-            f"The adapter in {folder} does not fit the model: {len(result.unexpected_keys)} of its weights match no "
+            f"The adapter in {folder} does not fit the model: {len(unexpected)} of its weights match no "
             f"layer and {len(result.missing_keys)} are missing, such as "
-            f"{[*result.unexpected_keys, *result.missing_keys][0]}. Give --model the base that it was trained on."
+            f"{[*unexpected, *result.missing_keys][0]}. Give --model the base that it was trained on."
         )
     return wrapped
+
+
+def _fit_to_text_model(model: Any, folder: Path, config: Any) -> dict[str, str] | None:
+    """An adapter made on a multimodal model names layers otherwise than the text part that we load.
+
+    Points `config` at our layers, and gives the renaming of its weights.
+    """
+    if hasattr(model.base_model, "language_model"):
+        return None
+    keys = [key.removeprefix(PREFIX) for key in load_peft_weights(str(folder), device="cpu")]
+    if not any(re.match(TEXT_PART, key) for key in keys):
+        return None
+    layers = {re.sub(TEXT_PART, "model.", key).partition(".lora_")[0] for key in keys if ".lora_" in key}
+    config.target_modules = layers.intersection(layer_names(model))
+    config.target_parameters = [re.sub(TEXT_PART, "model.", name) for name in config.target_parameters or ()] or None
+    return {TEXT_PART: "model."}
+
+
+def _is_visual(key: str) -> bool:
+    return bool(re.search(r"\.(visual|vision_tower|vision_model|multi_modal_projector)\.", key))
 
 
 def save_adapter(wrapped: Any, base: Base, folder: Path) -> None:
     """Write one adapter that gives the policy on the base, however many are active."""
     config, weights = _joined(wrapped) if FROZEN in wrapped.peft_config else _single(wrapped, TRAINED)
+    adapted = {key.removeprefix(PREFIX).partition(".lora_")[0] for key in weights if ".lora_" in key}
+    config.target_modules = target_names(wrapped.get_base_model(), adapted)
     config.base_model_name_or_path, config.revision, config.inference_mode = base.name, base.revision, True
     fields = {key: sorted(value) if isinstance(value, set) else value for key, value in config.to_dict().items()}
     (folder / "adapter_config.json").write_text(json.dumps(fields, indent=2, sort_keys=True))
@@ -75,20 +109,23 @@ def _single(wrapped: Any, name: str) -> tuple[Any, dict[str, Tensor]]:
 
 def _joined(wrapped: Any) -> tuple[Any, dict[str, Tensor]]:
     """s1 B1 A1 + s2 B2 A2 = [s1 B1, s2 B2] [A1; A2]: one adapter of scale 1, padded with zeros to a single rank."""
-    pairs: dict[str, tuple[Tensor, Tensor]] = {}
+    pairs: dict[tuple[str, str], tuple[Tensor, Tensor]] = {}
     for path, layer in wrapped.named_modules():
         if names := [name for name in (FROZEN, TRAINED) if name in getattr(layer, "lora_A", ())]:
-            pairs[path] = (
+            pairs[f"{path}.lora_A.weight", f"{path}.lora_B.weight"] = (
                 torch.cat([layer.lora_A[name].weight.float() for name in names]),
                 torch.cat([layer.lora_B[name].weight.float() * layer.scaling[name] for name in names], dim=1),
             )
+        elif FROZEN in getattr(layer, "lora_embedding_A", ()):
+            pairs[f"{path}.lora_embedding_A", f"{path}.lora_embedding_B"] = (
+                layer.lora_embedding_A[FROZEN].float(),
+                layer.lora_embedding_B[FROZEN].float() * layer.scaling[FROZEN],
+            )
     rank = max(len(a) for a, _ in pairs.values())
     weights = {}
-    for path, (a, b) in pairs.items():
-        weights[f"{path}.lora_A.weight"] = torch.nn.functional.pad(a, (0, 0, 0, rank - len(a)))
-        weights[f"{path}.lora_B.weight"] = torch.nn.functional.pad(b, (0, rank - len(a)))
+    for (a_key, b_key), (a, b) in pairs.items():
+        weights[a_key] = torch.nn.functional.pad(a, (0, 0, 0, rank - len(a)))
+        weights[b_key] = torch.nn.functional.pad(b, (0, rank - len(a)))
     config = copy.deepcopy(wrapped.peft_config[TRAINED])
     config.r, config.lora_alpha, config.use_rslora = rank, rank, False
-    routers = {name.removesuffix(".weight") for name in config.target_parameters or ()}
-    config.target_modules = {path.removeprefix("base_model.model.") for path in pairs} - routers
     return config, weights

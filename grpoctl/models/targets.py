@@ -3,12 +3,15 @@
 from typing import Any
 
 from peft import LoraConfig
+from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from ..core.errors import unknown
+from ..core.errors import UsageError, unknown
 from ..core.progress import log
 from ..core.settings import LoraSettings
+
+LAYERS = (nn.Linear, Conv1D, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def lora_config(model: Any, settings: LoraSettings) -> Any:
@@ -33,12 +36,16 @@ def lora_config(model: Any, settings: LoraSettings) -> Any:
         if not matches:
             raise unknown("LoRA target", target, {"all-linear", *map(_leaf, candidates)})
         chosen.update(matches)
+    if settings.router and not routers:
+        log.warning("lora.router has no effect: the model has no mixture of experts' router.")
     adapted_routers = chosen.intersection(routers)
     log.info(
         f"LoRA of rank {settings.r} on {len(chosen)} layers: {', '.join(sorted(set(map(_leaf, chosen))))}."
         + (f" {len(adapted_routers)} of them are the mixture of experts' router." if adapted_routers else "")
     )
     layers = chosen.intersection(linear)
+    if settings.dropout and chosen != layers:
+        raise UsageError("PEFT has no dropout for this router. Use --set lora.dropout=0, or leave the router out.")
     return LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.r,
@@ -46,15 +53,26 @@ def lora_config(model: Any, settings: LoraSettings) -> Any:
         lora_dropout=settings.dropout,
         use_rslora=settings.use_rslora,
         fan_in_fan_out=any(isinstance(modules[name], Conv1D) for name in layers),
-        target_modules=_shortest_names(layers, modules),
+        target_modules=target_names(model, layers),
         target_parameters=[f"{name}.weight" for name in sorted(chosen - layers)] or None,
     )
 
 
-def _shortest_names(layers: set[str], modules: dict[str, Any]) -> list[str]:
-    """The layers' last names where those match nothing else, or else their full names."""
+def layer_names(model: Any) -> set[str]:
+    """What `target_modules` can name, with or without an adapter on it: no router, and no fused experts."""
+    bare = {name: m.get_base_layer() if isinstance(m, LoraLayer) else m for name, m in model.named_modules()}
+    return {name for name, module in bare.items() if isinstance(module, LAYERS)}
+
+
+def target_names(model: Any, chosen: set[str]) -> list[str]:
+    """The chosen layers' last names where those match nothing else, or else their full names.
+
+    In a mixture of experts PEFT takes a bare `gate_proj` to mean the fused experts as well.
+    """
+    layers, names = chosen & layer_names(model), [name for name, _ in model.named_modules()]
     leaves = set(map(_leaf, layers))
-    return sorted(leaves if {name for name in modules if _leaf(name) in leaves} == layers else layers)
+    plain = {name for name in names if _leaf(name) in leaves} == layers and "experts" not in map(_leaf, names)
+    return sorted(leaves if plain else layers)
 
 
 def _leaf(name: str) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -24,10 +24,7 @@ from .references import ADAPTER_FILES, TEMPLATE_FILE, Reference, resolve
 Files = dict[str, Path | bytes]
 
 MANIFEST = "grpoctl.json"
-# Left over from an earlier export, these would be loaded, or read, as if they belonged to the new one.
-REPLACED = (*ADAPTER_FILES, TEMPLATE_FILE, "model*.safetensors*", "config.json", "generation_config.json")
-REPLACED += ("tokenizer.json", "tokenizer_config.json", "reward.png", "training.png")
-REPLACED += tuple(f"{split}.jsonl" for split in SPLITS)
+MODEL_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
 ALWAYS_SHOWN = ("env.name", "run.seed", "train.steps", "eval.temperature", "rollout.max_new_tokens")
 SHOWN_FOR_GRPO = ("grpo.loss_type", "train.groups_per_step", "rollout.num_generations", "rollout.temperature")
 
@@ -73,8 +70,11 @@ def title(run: Run) -> str:
     return re.sub(r"[^A-Za-z0-9_.]+|\.[.-]+", "-", "-".join(parts))[-96:].strip("-.").replace("--", "-")
 
 
-def outdated(present: Iterable[str], files: Files) -> list[str]:
-    return [name for name in present if name not in files and any(fnmatch(name, ours) for ours in REPLACED)]
+def outdated(present: Sequence[str], files: Files) -> list[str]:
+    """What is left of earlier weights, and would be loaded as if it belonged to the new ones."""
+    shards = [name for name in present if fnmatch(name, "model*.safetensors*")]
+    earlier = {*ADAPTER_FILES, TEMPLATE_FILE, *shards, *(MODEL_FILES if shards else ())}
+    return [name for name in present if name in earlier and name not in files]
 
 
 def weight_files(home: Home, weights: Weights, place: Place) -> Files:

@@ -24,7 +24,7 @@ def export(ref: str, out: str | Path, *, merged: bool = False, force: bool = Fal
     folder = Path(out).expanduser().resolve()
     with open_home(create=Path(ref).is_dir() or "/" in ref) as home:
         weights = find_weights(home, ref)
-        _check_folder(folder, force, home.path / "runs", weights.folder)
+        _check_folder(folder, force, home.path / "runs", weights.folder, Path(weights.model.name or ""))
         folder.parent.mkdir(parents=True, exist_ok=True)
         # On the same disk, so that nothing reaches the folder until all is written.
         with tempfile.TemporaryDirectory(

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
-from huggingface_hub.utils import validate_repo_id
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from ..core.errors import RunError, UsageError
 from ..core.progress import log
@@ -60,7 +61,7 @@ def inspect(place: Place, identity: str | None, public: bool, force: bool) -> Ta
     assert place.repo is not None
     with _asking(f"Looking at {place}"):
         try:
-            info = HfApi().repo_info(place.repo, repo_type=place.repo_type)
+            info: Any = HfApi().repo_info(place.repo, repo_type=place.repo_type)
         except RepositoryNotFoundError:
             return Target(place, private=not public)
         prefix = _prefix(place)

@@ -39,6 +39,8 @@ class Reference:
             raise UsageError(f"{file} is not JSON: {error}") from error
         if not isinstance(config, dict) or config.get("peft_type") != "LORA":
             raise UsageError(f"{file} does not describe a LoRA adapter, the only kind that grpoctl loads.")
+        if config.get("alora_invocation_tokens"):
+            raise UsageError(f"{file} describes an activated LoRA, which acts on some tokens only. Use a plain one.")
         return config
 
     def fingerprint(self) -> str | None:

@@ -3,11 +3,19 @@
 import warnings
 
 from ..core.errors import UsageError
-from ..core.settings import GrpoSettings, Settings
+from ..core.settings import GrpoSettings, LoraSettings, Settings
 from .references import Reference
 
 # Features after which an adapter is no longer a plain sum of low-rank products, to be joined with another.
-UNSTACKABLE = ("use_dora", "modules_to_save", "target_parameters", "lora_bias", "trainable_token_indices")
+UNSTACKABLE = (
+    "use_dora",
+    "modules_to_save",
+    "target_parameters",
+    "lora_bias",
+    "trainable_token_indices",
+    "layer_replication",
+)
+SHAPE = ("r", "alpha", "targets", "use_rslora", "router")
 
 
 def check_start(settings: Settings, start: Reference) -> None:
@@ -24,6 +32,8 @@ def check_start(settings: Settings, start: Reference) -> None:
         )
     if lora.stack and not config:
         raise UsageError("lora.stack puts a new LoRA on a starting adapter. Name one with --adapter or --from-dpo.")
+    if config and not lora.stack:
+        _warn_of_unused_shape(lora, start)
     if lora.stack and config:
         features = [name for name in UNSTACKABLE if config.get(name)]
         features += ["bias"] if config.get("bias", "none") != "none" else []
@@ -35,6 +45,16 @@ def check_start(settings: Settings, start: Reference) -> None:
                 f"A new LoRA cannot be joined with {start.exact}, which uses {' and '.join(features)}. "
                 "Continue that adapter instead: --set lora.stack=false"
             )
+
+
+def _warn_of_unused_shape(lora: LoraSettings, start: Reference) -> None:
+    usual = [LoraSettings(), *([LoraSettings(**start.run.settings["lora"])] if start.run else [])]
+    if given := [f"lora.{key}" for key in SHAPE if all(getattr(lora, key) != getattr(other, key) for other in usual)]:
+        warnings.warn(
+            f"{start.exact} is continued in its own shape, so {' and '.join(given)} will have no effect. "
+            "For a new LoRA on top of it: --set lora.stack=true",
+            stacklevel=1,
+        )
 
 
 def check_grpo(settings: Settings) -> None:

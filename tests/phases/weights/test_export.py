@@ -39,10 +39,13 @@ def test_the_card_has_results_only_for_the_checkpoint_that_was_tested(cli, train
     assert tested.data.library_name == "peft"
 
 
-def test_a_folder_that_is_not_empty_needs_force_and_keeps_what_is_not_ours(cli, train, write):
+def test_a_folder_that_is_not_empty_needs_force_and_keeps_what_is_not_ours(cli, train, write, tiny_model):
     checkpoint = train()["adapter"]
     cli("export", "run1", "--out", "out")
     write("out/notes.txt", "mine")
+    write("out/config.json", "{}")
+    cli("export", "run1", "--out", "out", "--force")
+    assert Path("out/config.json").exists()
     before = {file.name: file.read_bytes() for file in Path("out").iterdir()}
     assert "--force" in cli("export", "run1", "--out", "out", "--merged", status=2).stderr
     assert {file.name: file.read_bytes() for file in Path("out").iterdir()} == before
@@ -50,7 +53,8 @@ def test_a_folder_that_is_not_empty_needs_force_and_keeps_what_is_not_ours(cli, 
     assert Path("out/notes.txt").read_text() == "mine"
     assert not list(Path("out").glob("adapter_*"))
     assert "is a file" in cli("export", "run1", "--out", "out/notes.txt", status=2).stderr
-    assert "exported from" in cli("export", "run1", "--out", checkpoint, "--force", status=2).stderr
+    for source in (checkpoint, tiny_model):
+        assert "exported from" in cli("export", "run1", "--out", source, "--force", status=2).stderr
 
 
 @pytest.mark.parametrize(
