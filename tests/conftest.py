@@ -31,8 +31,16 @@ def tiny_model(tiny_models):
 
 
 @pytest.fixture
-def home(tmp_path, monkeypatch):
+def real_plots():
+    """Drawing is most of a tiny run's time, so only tests that ask for this get real pictures."""
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch, request):
     """An empty home, and a scratch folder to work in."""
+    if "real_plots" not in request.fixturenames:
+        monkeypatch.setattr("grpoctl.reporting.plots.reward_curve", lambda *_: b"a curve")
+        monkeypatch.setattr("grpoctl.reporting.plots.training_panels", lambda *_: b"some panels")
     monkeypatch.setenv("GRPOCTL_HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
     return tmp_path / "home"

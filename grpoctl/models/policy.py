@@ -45,13 +45,17 @@ class Policy:
         self._start = {name: p.detach().to("cpu", copy=True) for name, p in self.trainable.items()}
 
     def enable_gradient_checkpointing(self) -> None:
-        self.network.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        model = self.network.model
+        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)  # Its new name.
+        enable({"use_reentrant": False})
 
     @contextmanager
     def training(self) -> Iterator[None]:
         """Turn on checkpointing and LoRA dropout alone. The base's own dropout would part learner from sampler."""
         for name, module in self.network.model.named_modules():
             module.training = isinstance(module, GradientCheckpointingLayer) or ".lora_dropout" in name
+            if module.training and isinstance(getattr(module, "dropout", None), float):  # As OPT's layers have.
+                module.dropout = 0.0
         try:
             yield
         finally:

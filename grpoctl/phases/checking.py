@@ -56,7 +56,7 @@ def check(
         chat = open_chat(describe_base(chosen.model), chosen.rollout)
         played = Prober(world, chosen, sample).play_all()
         seen = {e.task.id: e.messages[: e.prompt_messages] for e in played["noop"]}
-        prompts = {
+        prompts: Prompts = {
             split: [(t, shown) for t, p in zip(ts, world.prompts(ts), strict=True) if (shown := p or seen.get(t.id))]
             for split, ts in everything.items()
         }

@@ -194,9 +194,7 @@ def validate(session: Session, tasks: Sequence[Task], step: int) -> bool:
     chosen = session.settings.checkpoint.metric_for_best_model
     if step == 0 and validation_metric(chosen) not in metrics:
         parts = [name.removeprefix("val/reward/") for name in metrics if name.startswith("val/reward/")]
-        raise UsageError(
-            f"Validation gives no {chosen!r} to pick the best checkpoint by. It has: {['reward', *parts]}"
-        )
+        raise UsageError(f"Validation gives no {chosen!r} to pick the best checkpoint by. It has: {['reward', *parts]}")
     session.record(step, metrics)
     session.report("Validation", step, session.settings.train.steps, metrics)
     return True

@@ -16,7 +16,7 @@ def series(cli, name, run="run1"):
     return [value for _, value in cli.json("show", run)["metrics"].get(name, [])]
 
 
-def test_a_users_files_are_learnt_and_shuffled_rewards_are_not(cli, letters):
+def test_a_users_files_are_learnt_and_shuffled_rewards_are_not(cli, letters, real_plots):
     arguments = ["train", *letters, "--steps", 16, "--learning-rate", 0.02, "--holdout", 0.2]
     real, control = cli.json(*arguments), cli.json(*arguments, "--set", "reward.shuffle=true")
     assert real["difference"]["verdict"] == "better"

@@ -181,7 +181,7 @@ def test_train_does_not_take_a_warm_starts_examples_for_its_tasks(cli, write, ti
 def test_a_warm_start_from_a_run_ends_with_a_test_that_compare_uses(cli, write, tiny_model, kind):
     cli("collect", "--env", write("two.py", TWO_TURNS) + ":TwoTurns", "--model", tiny_model)
     result = cli.json(kind, "--from-run", "run1")
-    assert result["steps"] == {"sft": 3, "dpo": 1}[kind]  # Its epochs, not the steps that the environment suggests for GRPO.
+    assert result["steps"] == {"sft": 3, "dpo": 1}[kind]  # Its epochs, not the environment's steps for GRPO.
     assert cli.json("compare", "run2")["tasks"] == result["test"]["tasks"] == 2
     assert [(run["kind"], run["parent"]) for run in cli.json("runs")] == [("collect", None), (kind, "run1")]
 

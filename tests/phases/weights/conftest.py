@@ -8,16 +8,8 @@ from hub_server import TOKEN, Hub
 from huggingface_hub import constants, hf_api
 
 from grpoctl.models.policy import Policy
-from grpoctl.reporting import plots
 
 QUICK = ["--steps", 2, "--groups-per-step", 2, "--num-generations", 4, "--max-new-tokens", 4]
-
-
-@pytest.fixture(autouse=True)
-def undrawn_plots(monkeypatch):
-    """Drawing them takes longer than these runs."""
-    monkeypatch.setattr(plots, "reward_curve", lambda *_: b"a curve")
-    monkeypatch.setattr(plots, "training_panels", lambda *_: b"some panels")
 
 
 @pytest.fixture
