@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -34,7 +35,7 @@ def task_of(row: Mapping[str, Any], source: str) -> Task:
     answers = [str(value) for key, value in data.items() if key.lower() == "answer" and value is not None]
     if column in ("text", "question"):
         data[column] = prompt  # Reward functions written for the file ask for it by this name.
-    return Task(content_id(prompt, answers), {"prompt": prompt, **data}, source=source)
+    return Task(content_id(prompt, answers), {"prompt": prompt, **data}, source=source, **_labels(data))
 
 
 def messages_of(prompt: str | list[dict[str, Any]]) -> list[Message]:
@@ -47,6 +48,16 @@ def named_split(task: Task) -> Split:
         found = "missing" if value is None else repr(value)
         raise UsageError(f"{task.source}: the split is {found}. Write train, val or test, or rename the column.")
     return _SPLIT_NAMES[name]
+
+
+def _labels(data: Mapping[str, Any]) -> dict[str, Any]:
+    """A `scenario` column, and a `difficulty` column where it holds a number."""
+    columns = {key.lower(): value for key, value in data.items() if value not in (None, "")}
+    labels: dict[str, Any] = {"scenario": str(columns["scenario"])} if "scenario" in columns else {}
+    with contextlib.suppress(KeyError, TypeError, ValueError, OverflowError):
+        if math.isfinite(difficulty := float(str(columns["difficulty"]).replace(",", "."))):
+            labels["difficulty"] = difficulty
+    return labels
 
 
 def _prompt(value: Any, source: str) -> str | list[dict[str, Any]]:

@@ -7,7 +7,7 @@ import grpoctl
 from .console import line
 from .options import Json
 from .outcome import deliver_with_progress
-from .tables import print_difference, print_figures, short_path
+from .tables import print_difference, print_figures, print_slice_differences, short_path
 
 
 def compare(
@@ -25,6 +25,7 @@ def compare(
 def _print(results: dict[str, Any]) -> None:
     for result in results.get("comparisons", [results]):
         print_figures({f"{side.upper()}: {result[side]['label']}": result[side] for side in "ab"})
+        print_slice_differences(result)
         print_difference(result, result["metric"])
         if seen := len(result["seen_in_training"]):
             line(f"{seen} of the {result['tasks']} tasks were seen in training.", "yellow")

@@ -32,6 +32,8 @@ ENVIRONMENT = {
     "--holdout": Shared("data.holdout", float, "SHARE", "Held out for val, and again for test. 0 evaluates nothing."),
     "--reward": Shared("reward.functions", list[str], "NAME|FILE.py:FUNCTION[@WEIGHT]", "A reward. Repeatable."),
     "--reward-arg": Shared("reward.args.", list[str], "NAME.KEY=VALUE", "An argument of a reward."),
+    "--judge": Shared("judge.model", str, "MODEL", "A model at an OpenAI-compatible endpoint that scores episodes."),
+    "--base-url": Shared("api.base_url", str, "URL", "The endpoint of a judge, a teacher or an openai:MODEL policy."),
     "--sandbox": Shared("sandbox.kind", str, "KIND", "bubblewrap, docker, podman, kubernetes, or none (unconfined)."),
 }
 MODEL = {
@@ -41,7 +43,7 @@ MODEL = {
     "--trust-remote-code": Shared("model.trust_remote_code", bool, "", "Run code that comes with the model."),
 }
 PLAYING = {
-    "--policy": Shared("rollout.policy", str, "expert|noop|FILE.py:FUNCTION", "A script in the model's place."),
+    "--policy": Shared("rollout.policy", str, "POLICY", "expert, noop, FILE.py:FUNCTION or openai:MODEL."),
     "--split": Shared("rollout.split", str, "train|val|test", "The split to play."),
     "--seeds": Shared("rollout.seeds", str, "START:STOP[:STEP]|A,B", "Pick tasks by seed. The stop is excluded."),
     "--task-ids": Shared("rollout.task_ids", str, "A,B", "Pick tasks by id."),
@@ -59,6 +61,8 @@ TRAINING = {
 GRPO = {
     "--groups-per-step": Shared("train.groups_per_step", int, "N", "Tasks in each step."),
     "--beta": Shared("grpo.beta", float, "WEIGHT", "The KL penalty towards the starting policy."),
+    "--curriculum": Shared("curriculum.kind", str, "mixture|unlock|adaptive", "Draw tasks by their difficulty."),
+    "--teacher": Shared("teacher.policy", str, "POLICY", "Plays one member of each group, such as expert."),
     "--allow-off-policy": Shared("train.allow_off_policy", bool, "", "Let --from-run use another policy's episodes."),
 }
 GENERAL = {
@@ -79,15 +83,15 @@ class Given:
     def arguments(self, extra: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The keyword arguments of a phase. `extra` holds settings from the command's own parameters."""
         settings: dict[str, Any] = {}
+        named: dict[str, Any] = {}
         for option, value in sorted(self.values.items(), key=lambda item: item[0].key != "."):  # Flags beat --set.
             if option.key.endswith("."):
                 settings |= {option.key.lstrip(".") + key: item for key, item in (_pair(p, option) for p in value)}
             else:
-                settings[option.key] = value
+                (settings if "." in option.key else named)[option.key] = value
         for key, value in (extra or {}).items():
             if value is not None and settings.setdefault(key, value) != value:
                 raise UsageError(f"{key} was given twice, as {settings[key]} and as {value}. Give it once.")
-        named = {key: settings.pop(key) for key in ("name", "recipe", "config") if key in settings}
         return {"settings": settings, **named}
 
 

@@ -68,8 +68,9 @@ def _validation(metrics: Mapping[str, float]) -> str:
 
 
 def _faults(metrics: Mapping[str, float], prefix: str) -> list[str]:
-    names = ("errors", "groups_dropped", "skipped_updates")
-    return [f"{name.replace('_', ' ')} {metrics[prefix + name]:.0f}" for name in names if metrics.get(prefix + name)]
+    names = ("errors", "teacher/errors", "groups_dropped", "skipped_updates")
+    counts = {name.replace("_", " ").replace("/", " "): metrics.get(prefix + name) for name in names}
+    return [f"{name} {count:.0f}" for name, count in counts.items() if count]
 
 
 @contextmanager

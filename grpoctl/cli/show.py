@@ -61,7 +61,8 @@ def _print_steps(series: dict[str, dict[int, float]]) -> None:
 def _print_episode(episode: dict[str, Any]) -> None:
     out.rule(plain(f"{episode['split']} task {episode['task_id']}, step {episode['step']}, sample {episode['sample']}"))
     for message in episode["messages"]:
-        line(message["role"], ROLE_STYLES.get(message["role"], "bold"))
+        role = "teacher" if episode["teacher"] and message["role"] == "assistant" else message["role"]
+        line(role, ROLE_STYLES.get(message["role"], "bold"))
         line(textwrap.indent(message["content"], "  "))
     parts = ", ".join(f"{name} {value:.3g}" for name, value in episode["parts"].items())
     line(

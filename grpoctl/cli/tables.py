@@ -56,10 +56,44 @@ def _describe(figures: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
+def print_slices(figures: Mapping[str, Any]) -> None:
+    for title, named in _slices(figures):
+        rows = [
+            [name, part["tasks"], *map(_describe(part).get, ("reward [95%]", "success [95%]")), part["errors"]]
+            for name, part in named.items()
+        ]
+        print_table([title, "tasks", "reward [95%]", "success [95%]", "errors"], rows)
+
+
+def print_slice_differences(comparison: Mapping[str, Any]) -> None:
+    for title, named in _slices(comparison):
+        rows = [
+            [
+                name,
+                d["tasks"],
+                number(d["mean_a"]),
+                number(d["mean_b"]),
+                _change(d),
+                f"{d['p_value']:.2g}",
+                d["verdict"],
+            ]
+            for name, d in named.items()
+        ]
+        print_table([title, "tasks", "A", "B", "change [95%]", "p (Holm)", "verdict"], rows)
+
+
+def _slices(result: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
+    """A single slice would only repeat the whole."""
+    return [(key, result[f"by_{key}"]) for key in ("scenario", "difficulty") if len(result.get(f"by_{key}", ())) > 1]
+
+
+def _change(difference: Mapping[str, Any]) -> str:
+    return interval(difference["delta"], difference["ci_low"], difference["ci_high"], "+.3f")
+
+
 def print_difference(difference: Mapping[str, Any], metric: str = "reward") -> None:
-    change = interval(difference["delta"], difference["ci_low"], difference["ci_high"], "+.3f")
     counts = f"{difference['tasks']} tasks: {difference['gained']} gained, {difference['lost']} lost"
-    line(f"Change in {metric} {change}, p = {difference['p_value']:.2g} ({counts})")
+    line(f"Change in {metric} {_change(difference)}, p = {difference['p_value']:.2g} ({counts})")
     line(f"Verdict: {difference['verdict']}", VERDICT_STYLES[difference["verdict"]])
 
 
@@ -67,10 +101,12 @@ def print_result(result: Mapping[str, Any]) -> None:
     """Of any kind of run."""
     if "mean_reward" in result:
         print_figures({f"{result['run']} ({result['split']})": result})
+        print_slices(result)
     if result.get("ended") == "solved":
         line(f"Solved after {result['steps']} steps: every episode scores top.", "green")
     if "test" in result:
         print_figures({"held-out test, start": result["start"], f"step {result['checkpoint']}": result["test"]})
+        print_slices(result["test"])
     if result.get("difference"):
         print_difference(result["difference"])
     if "adapter" in result:

@@ -28,7 +28,8 @@ class Episode:
     """`reward` is None after an error, and where no reward function applied.
 
     Until `graded`, `reward` and `parts` hold only the environment's share. `group` is the group's place in its pass.
-    `restarts` are the places in `messages` at which the environment began a new context.
+    `restarts` are the places in `messages` at which the environment began a new context. A `teacher` played
+    in the policy's place, so the episode says nothing about the policy.
     """
 
     task: Task
@@ -48,6 +49,7 @@ class Episode:
     prompt_messages: int = 0
     restarts: tuple[int, ...] = ()
     seconds: float = 0.0
+    teacher: bool = False
 
     @property
     def reply_tokens(self) -> int:

@@ -51,6 +51,29 @@ class RewardSettings(Section):
     shuffle: bool = about(False, "A control: deal each training group's rewards out at random before the update.")
 
 
+class JudgeSettings(Section):
+    model: str | None = about(None, "The model, at an OpenAI-compatible endpoint, that scores episodes.")
+    mode: Literal["group", "episode"] = about("group", "One request for a whole group, or one for each episode.")
+    combine: Literal["replace", "add"] = about("replace", "What the weighted score does to the reward so far.")
+    weight: Positive = about(1.0, "Multiplies the score, which is from 0 to 1.")
+    rubric: str | None = about(None, "What to judge by, as text or a file. Unset: how well the task was done.")
+    columns: list[str] = about([], "Columns of the task that the judge sees too, such as a reference answer.")
+    base_url: str | None = about(None, "The judge's endpoint. Unset: `api.base_url`.")
+    key_variable: str | None = about(None, "The variable that holds its key. Unset: `api.key_variable`.")
+    extra_body: dict[str, Any] = about({}, "Further fields of each request, such as `temperature`.")
+
+
+class ApiSettings(Section):
+    """The OpenAI-compatible endpoint of a policy or a teacher. A judge shares its limits."""
+
+    base_url: str | None = about(None, "Such as http://127.0.0.1:8000/v1. Unset: $OPENAI_BASE_URL, else OpenAI's.")
+    key_variable: str = about("OPENAI_API_KEY", "The name of the environment variable that holds the key.")
+    max_concurrency: Count = about(8, "Requests in flight at once.")
+    retries: Natural = about(4, "Further tries of a request after a 429, a 5xx or a time-out.")
+    timeout: Positive = about(120.0, "Seconds that one try may take.")
+    extra_body: dict[str, Any] = about({}, "Further fields of each request. A field set to null is not sent.")
+
+
 class SandboxSettings(Section):
     kind: Literal["auto", "bubblewrap", "docker", "podman", "kubernetes", "none"] = about(
         "auto", "`auto` is a container for a task with an image, else bubblewrap."
@@ -94,7 +117,7 @@ class LoraSettings(Section):
 
 
 class RolloutSettings(Section):
-    policy: str | None = about(None, "A scripted policy in the model's place: expert, noop or FILE.py:FUNCTION.")
+    policy: str | None = about(None, "In the model's place: expert, noop, FILE.py:FUNCTION or openai:MODEL.")
     split: Literal["train", "val", "test"] | None = about(None, "By default `eval` plays `test`, `collect` `train`.")
     seeds: str | None = about(None, "Picks tasks: START:STOP[:STEP] or a comma list.")
     task_ids: list[str] = about([], "Picks tasks by id.")
@@ -132,6 +155,19 @@ class GrpoSettings(Section):
     mask_truncated_completions: bool = about(False, "No loss from episodes that ran out of tokens, turns or time.")
     refill_rounds: Natural = about(0, "How often a step may draw new tasks in place of groups that tied.")
     patience: Count = about(20, "Fail after this many steps in a row without signal. 5 that all succeed end as solved.")
+
+
+class CurriculumSettings(Section):
+    kind: Literal["none", "mixture", "unlock", "adaptive"] = about("none", "How difficulty steers the draw of tasks.")
+    sigma: Positive = about(0.5, "`mixture`: the Gaussian's width, in levels.")
+    easiest_share: Share = about(0.1, "`mixture`: the least share of the easiest level.")
+    window: Count = about(10, "`adaptive`: how many steps back it looks for signal.")
+
+
+class TeacherSettings(Section):
+    policy: str | None = about(None, "Plays one member of each group: expert, FILE.py:FUNCTION or openai:MODEL.")
+    weight: Positive = about(1.0, "Multiplies the loss on the teacher's tokens.")
+    steps: Count | None = about(None, "The teacher plays in this many first steps. Unset: in all.")
 
 
 class TrainSettings(Section):
@@ -187,11 +223,15 @@ class Settings(Section):
     env: EnvSettings = Field(default_factory=EnvSettings)
     data: DataSettings = Field(default_factory=DataSettings)
     reward: RewardSettings = Field(default_factory=RewardSettings)
+    judge: JudgeSettings = Field(default_factory=JudgeSettings)
+    api: ApiSettings = Field(default_factory=ApiSettings)
     sandbox: SandboxSettings = Field(default_factory=SandboxSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
     lora: LoraSettings = Field(default_factory=LoraSettings)
     rollout: RolloutSettings = Field(default_factory=RolloutSettings)
     grpo: GrpoSettings = Field(default_factory=GrpoSettings)
+    curriculum: CurriculumSettings = Field(default_factory=CurriculumSettings)
+    teacher: TeacherSettings = Field(default_factory=TeacherSettings)
     train: TrainSettings = Field(default_factory=TrainSettings)
     warm_start: WarmStartSettings = Field(default_factory=WarmStartSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)

@@ -1,11 +1,13 @@
 """Tasks, and the splits that they belong to."""
 
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = ("train", "val", "test")
+MOST_LEVELS = 6
 
 
 @dataclass(frozen=True)
@@ -21,3 +23,21 @@ class Task:
     difficulty: float | None = None
     scenario: str | None = None
     source: str | None = None
+
+
+def levels(tasks: Iterable[Task]) -> dict[str, list[Task]]:
+    """The tasks that have a difficulty, easiest level first. Many distinct values are joined into ranges."""
+    graded = [(task.difficulty, task) for task in tasks if task.difficulty is not None]
+    values = sorted(value for value, _ in graded)
+    if len(set(values)) > MOST_LEVELS:
+        tops = sorted({values[len(values) * (place + 1) // MOST_LEVELS - 1] for place in range(MOST_LEVELS)})
+    else:
+        tops = sorted(set(values))
+    pools: list[list[tuple[float, Task]]] = [[] for _ in tops]
+    for value, task in graded:
+        pools[bisect_left(tops, value)].append((value, task))
+    return {_span([value for value, _ in pool]): [task for _, task in pool] for pool in pools}
+
+
+def _span(values: list[float]) -> str:
+    return "-".join(f"{value:.15g}" for value in sorted({min(values), max(values)}))

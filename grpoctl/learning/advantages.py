@@ -3,12 +3,19 @@
 import statistics
 from collections.abc import Sequence
 
+from ..core.episode import Episode
+
 EPSILON = 1e-4  # As in TRL.
 
 
 def has_signal(rewards: Sequence[float]) -> bool:
     """Whether the rewards differ by more than rounding. Scaling would blow rounding up into a gradient."""
     return max(rewards) - min(rewards) > 1e-9 * max(1.0, *map(abs, rewards))
+
+
+def group_has_signal(group: Sequence[Episode]) -> bool:
+    rewards = [episode.reward for episode in group if episode.reward is not None]
+    return len(rewards) > 1 and has_signal(rewards)
 
 
 def advantages(groups: Sequence[Sequence[float]], baseline: str, scale: str) -> list[list[float]]:

@@ -10,12 +10,16 @@ from ..models.tree import PrefixTree
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """An episode's contexts and the sampler's log-probs of its tokens. One that is masked has neither."""
+    """An episode's contexts and the sampler's log-probs of its tokens. One that is masked has neither.
+
+    One that is `taught` was written by a teacher, so `sampled` only counts its tokens.
+    """
 
     group: int
     rows: Sequence[Row]
     sampled: Sequence[float]
     advantage: float
+    taught: bool = False
 
 
 def micro_batches(examples: Sequence[Example], budget: int, shared: bool) -> list[list[Example]]:

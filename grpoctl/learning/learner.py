@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core.episode import Episode
-from ..core.settings import GrpoSettings, TrainSettings
+from ..core.settings import GrpoSettings, TeacherSettings, TrainSettings
 from ..models.policy import Policy
 from . import losses
 from .advantages import advantages
@@ -37,15 +37,26 @@ class Batch:
 
     def needed(self, examples: Sequence[Example]) -> list[Example]:
         """Without a KL term, an advantage of 0 gives a gradient of exactly 0, so it need not be computed."""
-        return [example for example in examples if example.sampled and (example.advantage or self.beta)]
+        return [e for e in examples if e.sampled and (e.advantage > 0 if e.taught else e.advantage or self.beta)]
+
+    def needed_own(self, examples: Sequence[Example]) -> list[Example]:
+        """Those with a ratio and a KL term."""
+        return [example for example in self.needed(examples) if not example.taught]
 
 
 class Learner:
     """`temperature` is the sampler's. `max_length` is the most tokens an episode can have, `dr_grpo`'s divisor."""
 
     def __init__(
-        self, policy: Policy, grpo: GrpoSettings, train: TrainSettings, temperature: float, max_length: int
+        self,
+        policy: Policy,
+        grpo: GrpoSettings,
+        train: TrainSettings,
+        temperature: float,
+        max_length: int,
+        teacher: TeacherSettings | None = None,
     ) -> None:
+        self._teacher = teacher or TeacherSettings()
         self.policy, self._grpo, self._budget = policy, grpo, train.micro_batch_tokens
         self._temperature, self._max_length = temperature, max_length
         self.optimiser = Optimiser(policy, train)
@@ -69,7 +80,7 @@ class Learner:
         mini_batches = [examples for examples in mini_batches if any(example.sampled for example in examples)]
         if not off_policy:  # The first update reads its own from the pass that it makes anyway.
             with torch.no_grad():
-                batch.old |= self._logprobs(batch.needed([e for later in mini_batches[1:] for e in later]))
+                batch.old |= self._logprobs(batch.needed_own([e for later in mini_batches[1:] for e in later]))
         results = [
             (self.accumulate(batch, examples), self.optimiser.step(learning_rate))
             for examples in mini_batches * self._grpo.num_iterations
@@ -99,6 +110,9 @@ class Learner:
             for episode, advantage in zip(group, values[place], strict=True):
                 if self._grpo.mask_truncated_completions and episode.outcome != "finished":
                     batch.examples.append(Example(place, [], [], advantage))
+                elif episode.teacher:
+                    rows, counted = list(episode.contexts()), [0.0] * episode.reply_tokens
+                    batch.examples.append(Example(place, rows, counted, advantage, taught=True))
                 else:
                     sampled = [logprob for turn in episode.turns for logprob in turn.logprobs]
                     batch.examples.append(Example(place, list(episode.contexts()), sampled, advantage))
@@ -109,7 +123,7 @@ class Learner:
             batch.old = {example: self._sampled(example) for example in batch.examples}
         if beta:
             with self.policy.reference():
-                batch.reference = self._logprobs(batch.needed(batch.examples))
+                batch.reference = self._logprobs(batch.needed_own(batch.examples))
         return batch
 
     def accumulate(self, batch: Batch, examples: Sequence[Example]) -> float:
@@ -127,6 +141,9 @@ class Learner:
         return total
 
     def _token_losses(self, batch: Batch, example: Example, logprobs: Tensor) -> Tensor:
+        if example.taught:
+            batch.per_token["teacher/loss"].append(-logprobs.detach())
+            return losses.teacher_loss(logprobs, example.advantage, self._teacher.weight)
         if example not in batch.old:
             batch.old[example] = logprobs.detach()
             batch.per_token["sampler_gap"].append((batch.old[example] - self._sampled(example)).abs())

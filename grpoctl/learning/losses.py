@@ -34,6 +34,11 @@ def policy_loss(logprobs: Tensor, old: Tensor, advantage: float, settings: GrpoS
     return -objective, objective != weight * advantage
 
 
+def teacher_loss(logprobs: Tensor, advantage: float, weight: float) -> Tensor:
+    """Imitation, as far as the teacher beat its group. Pushing down what the policy never sampled has no floor."""
+    return -weight * max(advantage, 0.0) * logprobs
+
+
 def sampler_correction(old: Tensor, sampled: Tensor, cap: float) -> Tensor:
     """Truncated importance sampling (Yao et al. 2025): the learner's probability over the sampler's."""
     return ratio(old - sampled).clamp(max=cap)

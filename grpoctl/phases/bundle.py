@@ -155,7 +155,9 @@ def episode_files(home: Home, run: Run, weights: Place, hide: Callable[[Any], An
     for split in SPLITS:
         with (scratch / f"{split}.jsonl").open("w", encoding="utf-8") as file:
             for episode in (e for step in range(store.last_step() + 1) for e in store.read(step, split) if e.graded):
-                row = {key: getattr(episode, key) for key in ("step", "sample", "outcome", "reward", "success")}
+                row = {
+                    key: getattr(episode, key) for key in ("step", "sample", "outcome", "reward", "success", "teacher")
+                }
                 row |= {"task_id": episode.task.id, "parts": dict(episode.parts)}
                 file.write(to_json(hide(row | {"messages": [m.to_dict() for m in episode.messages]})) + "\n")
                 counts[split] = counts.get(split, 0) + 1

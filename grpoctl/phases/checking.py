@@ -13,9 +13,11 @@ from ..core.messages import Message
 from ..core.seeds import content_id
 from ..core.task import SPLITS, Split, Task
 from ..registry.home import open_home
+from ..registry.verdicts import Verdicts
 from .configuration import Asked, configure
 from .picking import pick
 from .probing import CHEAT, Prober
+from .remote import open_judge
 from .session import Result, open_chat
 from .world import open_world
 
@@ -38,10 +40,11 @@ def check(
 
     with open_home(create=True) as home:
         chosen, _ = configure(home, "check", Asked(settings or {}, recipe, config))
-        cache = home.cache
+        cache, verdicts = home.cache, Verdicts(home.path)
     chosen = changed(chosen, {"data.use_splits": True})
     # The same check has the same owner, so running it again clears up after a kill.
-    with open_world(chosen, content_id(str(cache), chosen.model_dump()), cache) as world:
+    owner = content_id(str(cache), chosen.model_dump())
+    with open_judge(chosen, verdicts) as judge, open_world(chosen, owner, cache, judge) as world:
         world.require_reward()
         everything = {split: world.playable(world.tasks(split), None) for split in SPLITS}
         explicit = chosen.rollout.split or chosen.rollout.seeds or chosen.rollout.task_ids

@@ -25,12 +25,16 @@ def validation_metric(name: str) -> str:
 
 
 def best_checkpoint(home: Home, run: Run) -> Stored | None:
-    """The best on `val`, and the later among equals."""
+    """The best on `val`, and the later among equals. An error counts as the worst validation, so hides nothing."""
     chosen: dict[str, Any] = run.settings["checkpoint"]
-    scores = dict(read_metrics(home, run.name).get(validation_metric(chosen["metric_for_best_model"]), []))
-    sign = 1 if chosen["greater_is_better"] else -1
+    metrics, sign = read_metrics(home, run.name), 1 if chosen["greater_is_better"] else -1
+    scores = {step: sign * value for step, value in metrics.get(validation_metric(chosen["metric_for_best_model"]), [])}
+    worst, scored = min(scores.values(), default=0.0), dict(metrics.get("val/scored", []))
+    for step, errors in metrics.get("val/errors", []):
+        if errors and step in scores:
+            scores[step] = (scores[step] * scored[step] + worst * errors) / (scored[step] + errors)
     validated = [stored for stored in stored_files(home, run.name, "checkpoint") if stored.step in scores]
-    return max(validated, key=lambda stored: (sign * scores[stored.step or 0], stored.step), default=None)
+    return max(validated, key=lambda stored: (scores[stored.step or 0], stored.step), default=None)
 
 
 def shipped_checkpoint(home: Home, run: Run) -> Stored | None:

@@ -1,5 +1,6 @@
 """`gc`: freeing disk. Episodes, metrics and plots are never touched."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,6 +11,8 @@ from ..registry.files import delete_stored, remove, size, stored_files
 from ..registry.home import Home, open_home
 from ..registry.runs import Run, all_runs, claim
 from .checkpoints import surplus
+
+OURS = re.compile(r"(\w+/)?\..+\.partial|checkpoints/step-\d+|states/step-\d+\.safetensors")
 
 
 def gc(*, cache: bool = False, dry_run: bool = False) -> dict[str, Any]:
@@ -37,8 +40,10 @@ def gc(*, cache: bool = False, dry_run: bool = False) -> dict[str, Any]:
 def _strays(home: Home, run: Run) -> Iterator[Path]:
     """Only what grpoctl itself names: a user's own files in a run's folder stay."""
     indexed = {stored.path for stored in stored_files(home, run.name)}
-    for pattern in (".*.partial", "*/.*.partial", "checkpoints/step-*", "states/step-*"):
-        yield from sorted(path for path in home.folder(run.name).glob(pattern) if path not in indexed)
+    folder = home.folder(run.name)
+    for path in sorted([*folder.glob("*"), *folder.glob("*/*")]):
+        if path not in indexed and OURS.fullmatch(path.relative_to(folder).as_posix()):
+            yield path
 
 
 def _removed(path: Path, why: str, dry_run: bool) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Paired comparison of policies, task by task."""
 
 from dataclasses import asdict, dataclass
+from statistics import fmean
 
 from ..core.episode import Episode
 from ..core.errors import UsageError
@@ -13,12 +14,15 @@ from ..registry.home import Home, open_home
 from ..registry.runs import TRAINING_KINDS, Run, all_runs, find_run, get_run
 from ..reporting.differences import paired
 from ..reporting.plots import comparison
+from ..reporting.slices import slices
 from ..reporting.statistics import summarise, task_means
-from .conditions import differences, reward_conditions, sampling_conditions
-from .configuration import Asked, configure
-from .evaluation import run_eval, trained_tasks
+from .conditions import changed_tasks, differences, reward_conditions, sampling_conditions
+from .configuration import ENVIRONMENT, Asked, configure
+from .evaluation import run_eval
 from .lifecycle import begin, carry_on
+from .provenance import input_hashes
 from .references import resolve
+from .seen import prompt_key, trained_on
 from .session import Result
 
 SIGNIFICANCE = 0.05
@@ -50,7 +54,7 @@ def compare(
 
 def _start_and_end(home: Home, name: str) -> tuple[Side, Side]:
     run = get_run(home, name)
-    if run.kind not in TRAINING_KINDS or not (end := _stored(home, name)):
+    if run.kind not in TRAINING_KINDS or not run.result or not (end := _stored(home, name)):
         cure = (
             f"Finish it: grpoctl resume {name}"
             if run.status != "done"
@@ -67,6 +71,8 @@ def _stored(home: Home, ref: str) -> Side | None:
         if run.status != "done":
             raise UsageError(f"{ref} is {run.status}, and its quickest episodes are no fair sample. Finish it first.")
         return Side(ref, run, EpisodeStore(home, ref).read())
+    if run and "@" not in ref and not run.result:
+        raise UsageError(f"{ref} is {run.status}. Finish it, or name one of its checkpoints, such as {ref}@last.")
     weights = resolve(home, ref)
     if weights.run and weights.run.result and weights.run.result.get("checkpoint") == weights.step:
         tested = EpisodeStore(home, weights.run.name).read(weights.step, "test")
@@ -87,8 +93,9 @@ def _sides(home: Home, first: str, second: str, on_progress: OnProgress | None) 
 def _evaluated(home: Home, ref: str, like: Side | None, on_progress: OnProgress | None) -> Side:
     """Have the weights play the tasks of `like` under its settings, as an evaluation that later comparisons reuse."""
     layer = _same_conditions(like) if like else {}
-    settings, start = configure(home, "eval", Asked(layer | {"model.adapter": ref}, config=""))
-    purpose = content_id(settings.model_dump(), start.fingerprint(), like and like.run.provenance["hashes"])
+    asked = Asked(layer | {"model.adapter": ref}, config="", whole_environment=bool(like))
+    settings, start = configure(home, "eval", asked)
+    purpose = content_id(settings.model_dump(), input_hashes(settings, start), like and like.run.provenance["hashes"])
     earlier = next((run for run in all_runs(home) if run.provenance.get("purpose") == purpose), None)
     if earlier is None:
         log.info(f"Evaluating {ref}" + (f" on the tasks of {like.label}, with its settings." if like else "."))
@@ -100,7 +107,7 @@ def _evaluated(home: Home, ref: str, like: Side | None, on_progress: OnProgress 
 
 def _same_conditions(side: Side) -> Layer:
     settings = build(flatten(side.run.settings))
-    layer = within(flatten(side.run.settings), "run.seed", "env", "data", "reward", "sandbox", "rollout", "eval")
+    layer = within(flatten(side.run.settings), "run.seed", *ENVIRONMENT, "rollout", "eval")
     if side.run.kind == "collect":
         layer["eval.temperature"] = settings.rollout.temperature
         layer |= {"eval.num_generations": settings.rollout.num_generations, "eval.passes": 1}
@@ -113,7 +120,9 @@ def _compared(home: Home, a: Side, b: Side, metric: str, force: bool) -> Result:
     means_a, means_b = task_means(a.episodes, metric), task_means(b.episodes, metric)
     if not (shared := means_a.keys() & means_b.keys()):
         raise UsageError(f"{a.label} and {b.label} share no scored task. Play both with the same --split and --seeds.")
-    if (different := differences(*conditions)) and not force:
+    tasks = ([episode.task for episode in side.episodes] for side in (a, b))
+    different = "; ".join(filter(None, [differences(*conditions), changed_tasks(*tasks)]))
+    if different and not force:
         raise UsageError(
             f"{a.label} and {b.label} were not played alike: {different}.\nTo compare anyway, pass --force."
         )
@@ -124,11 +133,28 @@ def _compared(home: Home, a: Side, b: Side, metric: str, force: bool) -> Result:
         "metric": metric,
         "a": _described(a, shared),
         "b": _described(b, shared),
+        **_by_slice(a, means_a, means_b),
         "unshared_tasks": len({*a.task_ids, *b.task_ids} - shared),
-        "seen_in_training": sorted(shared & (trained_tasks(home, a.run) | trained_tasks(home, b.run))),
+        "seen_in_training": sorted(shared & (_seen(home, a) | _seen(home, b))),
         "differences": different or None,
         "plot": str(plot),
     }
+
+
+def _by_slice(side: Side, a: dict[str, float], b: dict[str, float]) -> Result:
+    """For each scenario and level, with p-values corrected for the number of those."""
+    shared = {e.task.id: e.task for e in side.episodes if e.task.id in a and e.task.id in b}
+    result = {}
+    for key, named in slices(shared.values()).items():
+        pairs = [[{task: means[task] for task in ids} for means in (a, b)] for ids in named.values()]
+        rows = [asdict(paired(x, y)) | {"mean_a": fmean(x.values()), "mean_b": fmean(y.values())} for x, y in pairs]
+        result[key] = dict(zip(named, _holm(rows), strict=True))
+    return result
+
+
+def _seen(home: Home, side: Side) -> set[str]:
+    keys = trained_on(home, side.run)
+    return {e.task.id for e in side.episodes if keys & {e.task.id, prompt_key(e.messages[: e.prompt_messages])}}
 
 
 def _described(side: Side, shared: set[str]) -> Result:

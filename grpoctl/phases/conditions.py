@@ -1,11 +1,17 @@
 """The conditions under which a run's episodes were played and scored, to tell whether two runs' are alike."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterable, Mapping
 
+from ..core.seeds import content_id
+from ..core.task import Task
 from ..inputs.plugins import parse_reward
+from ..registry.home import to_json
 from ..registry.runs import Run
+from ..rollout.endpoint import api_model
 
 Conditions = dict[str, object]
+JUDGING = ("mode", "combine", "weight", "rubric", "columns", "extra_body")
 
 
 def reward_conditions(run: Run) -> Conditions:
@@ -17,6 +23,8 @@ def reward_conditions(run: Run) -> Conditions:
         "env.args": settings["env"]["args"],
         "rewards": {reward.name: reward.weight for reward in rewards},
         "reward.args": settings["reward"]["args"],
+        "judge": settings["judge"]["model"],
+        **({f"judge.{key}": settings["judge"][key] for key in JUDGING} if settings["judge"]["model"] else {}),
         **{name: value[:8] for name, value in hashes.items() if "environment" in name or "reward" in name},
     }
 
@@ -25,7 +33,7 @@ def sampling_conditions(run: Run) -> Conditions:
     """Of a `collect`, or of any other run's evaluation. What cannot matter, as top-p to greedy, is left out."""
     rollout = run.settings["rollout"]
     keys = ["max_turns"]
-    if rollout["policy"]:
+    if rollout["policy"] and not api_model(rollout["policy"]):
         return {key: rollout[key] for key in keys}
     temperature = run.settings["rollout" if run.kind == "collect" else "eval"]["temperature"]
     keys += ["max_new_tokens", "max_context", "ignore_eos", *(["top_p", "top_k"] if temperature else [])]
@@ -35,3 +43,10 @@ def sampling_conditions(run: Run) -> Conditions:
 def differences(a: Mapping[str, object], b: Mapping[str, object]) -> str:
     """Empty where they agree on every condition that both have."""
     return "; ".join(f"{key} is {a[key]} against {b[key]}" for key in a if key in b and a[key] != b[key])
+
+
+def changed_tasks(a: Iterable[Task], b: Iterable[Task]) -> str:
+    """A task keeps its id when only its reference answer is edited. Empty where no shared task differs."""
+    first, second = ({t.id: content_id(json.loads(to_json(dict(t.data)))) for t in tasks} for tasks in (a, b))
+    changed = [name for name in first if second.get(name, first[name]) != first[name]]
+    return f"the columns of {len(changed)} task(s) differ, such as {changed[0]}" if changed else ""

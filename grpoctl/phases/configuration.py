@@ -16,12 +16,20 @@ from ..inputs.plugins import absolute, find_env, parse_reward
 from ..registry.home import Home
 from ..registry.runs import TRAINING_KINDS, Run, all_runs
 from .references import Reference, resolve
+from .remote import settled_judge
 
 DEFAULT_MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": "Qwen/Qwen2.5-1.5B-Instruct"}
 WARM_STARTS = ("sft", "dpo")
-ENVIRONMENT = ("env", "data", "reward", "sandbox")
+ENVIRONMENT = ("env", "data", "reward", "judge", "sandbox")
 PICKS = ("rollout.policy", "rollout.split", "rollout.seeds", "rollout.task_ids", "rollout.max_tasks")
-NEVER_INHERITED = ("model.device", "reward.shuffle", "lora.stack", "train.from_run", "train.allow_off_policy")
+NEVER_INHERITED = (
+    "model.device",
+    "reward.shuffle",
+    "lora.stack",
+    "train.from_run",
+    "train.allow_off_policy",
+    "teacher",
+)
 # Giving one of these sets the others aside, where they come from a layer below.
 RIVALS = (
     ("train.steps", "train.num_train_epochs"),
@@ -35,12 +43,14 @@ RIVALS = (
 class Asked:
     """`settings` are dotted keys or nested tables, and stand above `config`, which stands above `recipe`.
 
-    `config` is by default ./grpoctl.toml, if it exists; "" reads none.
+    `config` is by default ./grpoctl.toml, if it exists; "" reads none. With `whole_environment`, nothing of the
+    environment, its data or its rewards comes from the run that is named.
     """
 
     settings: Mapping[str, Any] = field(default_factory=dict)
     recipe: str | None = None
     config: str | Path | None = None
+    whole_environment: bool = False
 
 
 def configure(
@@ -51,10 +61,20 @@ def configure(
     layers = [read_recipe(asked.recipe) if asked.recipe else {}, read_config(config) if config else {}]
     given = _merge(*map(_normalised, [*layers, flatten(asked.settings)]))
     start = resolve(home, build(given).model.adapter)
+    if kind in TRAINING_KINDS and start.run and not start.folder:
+        name = start.run.name
+        raise UsageError(f"{name} is a {start.run.kind} run, with no adapter. For its episodes: --from-run {name}")
     source = resolve(home, given.get("train.from_run")) if kind in TRAINING_KINDS else Reference()
     if source.run and source.run.kind not in TRAINING_KINDS and not start.run and not start.folder:
         start = source
     inherited = _inherited(start.run or source.run, kind)
+    if asked.whole_environment:
+        inherited = without(inherited, *ENVIRONMENT)
+    if inherited.get("model.name") not in (None, given.get("model.name") or inherited.get("model.name")):
+        inherited = without(inherited, "model")  # Its template, its precision and the trust were for that model.
+    path = given.get("data.path")
+    if path and ("data.path" in flatten(asked.settings) or path != inherited.get("data.path")):
+        given.setdefault("data.use_splits", False)  # A project's config may name the very file that the run split.
     chosen = _merge(inherited, given)
     if chosen.get("env.name") != inherited.get("env.name"):  # Its lengths and sizes were for the other environment.
         chosen = _merge(without(inherited, "rollout", "eval"), given)
@@ -65,9 +85,10 @@ def configure(
     if "env.name" not in chosen:
         chosen = _merge(_latest_environment(home), chosen)
     env_class = find_env(chosen["env.name"])
-    if chosen.get("data.path") and not env_class.reads_data:
-        raise UsageError(f"{chosen['env.name']} does not read --data. Your own class says so with reads_data = True.")
-    device = _device(chosen.get("model.device", "auto"))
+    for key, flag in {"data.path": "--data", "data.eval_path": "--eval-data"}.items():
+        if chosen.get(key) and not env_class.reads_data:
+            raise UsageError(f"{chosen['env.name']} does not read {flag}. Your own class does with reads_data = True.")
+    device = device_for(chosen.get("model.device", "auto"))
     below = flatten(env_class.defaults) | (flatten(env_class.cpu_defaults) if device == "cpu" else {})
     below = without(below, "train") if kind in WARM_STARTS else below  # An environment's rate and length are GRPO's.
     settings = build(_merge(dict(defaults or {}), below, chosen))
@@ -82,7 +103,7 @@ def has_tasks(settings: Mapping[str, Any]) -> bool:
 def _normalised(layer: Layer) -> Layer:
     """Paths become absolute, so that a resume works from any folder."""
     settings, layer = build(layer), dict(layer)
-    for key in ("env.name", "rollout.policy"):
+    for key in ("env.name", "rollout.policy", "teacher.policy"):
         if layer.get(key):
             layer[key] = absolute(str(layer[key]))
     if "reward.functions" in layer:
@@ -93,8 +114,6 @@ def _normalised(layer: Layer) -> Layer:
             layer[key] = str(path.resolve())
         elif key == "model.chat_template" and layer.get(key):
             raise UsageError(f"There is no chat template at {layer[key]}.")
-    if layer.get("data.path"):
-        layer.setdefault("data.use_splits", False)
     return layer
 
 
@@ -102,9 +121,9 @@ def _merge(*layers: Layer) -> Layer:
     merged: Layer = {}
     for layer in layers:
         if merged.get("env.name") not in (None, layer.get("env.name", merged.get("env.name"))):
-            merged = without(merged, "env", "data", "reward", *PICKS)  # They belong to the other environment.
+            merged = without(merged, "env", "data", "reward", "judge", "curriculum", *PICKS)  # They were for the other.
         if layer.get("data.path") and "env.name" not in layer and not _reads_files(merged):
-            merged = without(merged, "env", "reward", *PICKS)  # So that --data means `prompts`.
+            merged = without(merged, "env", "reward", "judge", "curriculum", *PICKS)  # So that --data means `prompts`.
         if layer.get("reward.functions", merged.get("reward.functions")) != merged.get("reward.functions"):
             names = [f"reward.args.{parse_reward(spec).name}" for spec in layer["reward.functions"]]
             merged = without(merged, "reward.args") | within(merged, *names)
@@ -128,7 +147,7 @@ def _inherited(run: Run | None, kind: str) -> Layer:
     if run.kind in WARM_STARTS:  # These describe how its examples were collected, perhaps one to a task.
         layer = without(layer, "rollout.num_generations", "rollout.temperature")
     if not (kind == run.kind == "train"):  # One kind's rate and length say nothing about another's.
-        layer = without(layer, "grpo", "train", "checkpoint")
+        layer = without(layer, "grpo", "curriculum", "train", "checkpoint")
     if kind in TRAINING_KINDS or run.kind in TRAINING_KINDS:
         return without(layer, *PICKS)
     return layer if kind == run.kind else without(layer, *PICKS[1:])
@@ -142,7 +161,7 @@ def _latest_environment(home: Home) -> Layer:
     return layer
 
 
-def _device(wanted: str) -> str:
+def device_for(wanted: str) -> str:
     # Importing torch takes seconds, and a scripted policy has no other use for it.
     possible = sys.platform == "linux" and any(Path("/dev", node).exists() for node in ("nvidiactl", "dxg", "kfd"))
     if wanted != "cpu" and possible:
@@ -151,13 +170,14 @@ def _device(wanted: str) -> str:
         if torch.cuda.is_available():
             return "cuda"
     if wanted == "cuda":
-        raise UsageError("model.device is cuda, but torch finds no GPU. Use --set model.device=cpu.")
+        raise UsageError("model.device is cuda, but torch finds no GPU. A new run takes --set model.device=cpu.")
     return "cpu"
 
 
 def _decided(settings: Settings, kind: str, start: Reference, device: str) -> Layer:
     """The settings whose defaults depend on others."""
     layer: Layer = {"model.device": device, "model.adapter": start.exact, **_model(settings, start, device)}
+    layer |= settled_judge(settings) | ({} if kind == "train" else {"teacher.policy": None})
     if settings.model.dtype == "auto":
         layer["model.dtype"] = "fp32" if device == "cpu" else _gpu_dtype()
     if kind in TRAINING_KINDS:

@@ -8,13 +8,12 @@ from ..core.episode import Episode
 from ..core.errors import RunError, UsageError
 from ..core.progress import log
 from ..core.task import Split, Task
-from ..registry.episodes import EpisodeStore
-from ..registry.home import Home
 from ..registry.metrics import has_metric
-from ..registry.runs import TRAINING_KINDS, Run, lineage
+from ..reporting.slices import slices
 from ..reporting.statistics import summarise
 from ..rollout.passes import Group
 from .picking import pick
+from .seen import seen_at_start
 from .session import Result, Session
 
 
@@ -34,7 +33,7 @@ def run_eval(session: Session) -> Result:
     split = settings.rollout.split or "test"
     limits = {"train": settings.rollout.max_tasks, "val": settings.eval.val_tasks, "test": settings.eval.test_tasks}
     tasks = _picked(session, split, limits[split])
-    seen = len(trained_tasks(session.home, session.run) & {task.id for task in tasks})
+    seen = len(seen_at_start(session, tasks))
     if seen:
         log.warning(f"{seen} of these {len(tasks)} tasks were seen in training.")
     return _finish(session, split, evaluate(session, tasks, 0, split, "Evaluating") | {"seen_in_training": seen})
@@ -44,7 +43,7 @@ def evaluate(session: Session, tasks: Sequence[Task], step: int, split: Split, s
     """Play the tasks with the `eval` settings, and give their figures."""
     settings = session.settings.eval
     size = settings.num_generations
-    if not has_metric(session.home, session.run.name, step, f"{split}/reward"):  # Else training has acted on them.
+    if not (split == "val" and has_metric(session.home, session.run.name, step, "val/reward")):  # Else it was acted on.
         session.episodes.reopen_errors(step, split)
     groups = [Group(index, task, range(size * settings.passes)) for index, task in enumerate(tasks)]
     episodes = _scores(session.play(groups, step, split, settings.temperature, stage))
@@ -63,19 +62,10 @@ def as_metrics(figures: Result, prefix: str = "") -> dict[str, float]:
         "success": figures["success_rate"],
         "reply_tokens": figures["mean_tokens"],
         "cut_off": figures["outcomes"].get("max_tokens", 0) / figures["episodes"],
-        **{key: figures.get(key) for key in ("ci_low", "ci_high", "errors", "pass_spread")},
+        **{key: figures.get(key) for key in ("ci_low", "ci_high", "scored", "errors", "pass_spread")},
         **{f"reward/{part}": value for part, value in figures["parts"].items()},
     }
     return {prefix + name: value for name, value in named.items() if value is not None}
-
-
-def trained_tasks(home: Home, run: Run) -> set[str]:
-    """The ids of the tasks that the run, or any that it builds on, trained on."""
-    ids: set[str] = set()
-    for ancestor in lineage(home, run):
-        if ancestor.kind in TRAINING_KINDS:
-            ids |= EpisodeStore(home, ancestor.name).task_ids("train") | set(ancestor.provenance.get("trained_on", []))
-    return ids
 
 
 def _picked(session: Session, split: Split, limit: int | None) -> list[Task]:
@@ -99,7 +89,13 @@ def _figures(episodes: Sequence[Episode]) -> Result:
     summary = summarise(episodes)
     if not summary.scored:
         raise RunError(f"No reward function applied to any of {len(episodes)} episodes: each returned None.")
-    return asdict(summary)
+    figures = asdict(summary)
+    for key, named in slices({episode.task.id: episode.task for episode in episodes}.values()).items():
+        parts = {name: set(ids) for name, ids in named.items()}
+        figures[key] = {
+            name: asdict(summarise([e for e in episodes if e.task.id in ids])) for name, ids in parts.items()
+        }
+    return figures
 
 
 def _finish(session: Session, split: Split, figures: Result) -> Result:

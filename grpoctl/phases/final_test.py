@@ -37,5 +37,5 @@ def final_test(session: Session, tasks: Sequence[Task]) -> Result:
 
 def _test(session: Session, tasks: Sequence[Task], step: int, stage: str) -> Result:
     figures = evaluate(session, tasks, step, "test", stage)
-    session.record(step, as_metrics(figures, "test/"))
+    session.record(step, as_metrics(figures, "test/"), replace=True)
     return figures

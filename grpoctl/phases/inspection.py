@@ -75,7 +75,7 @@ def _headline(run: Run) -> dict[str, Any]:
 
 
 def _transcript(episode: Episode) -> dict[str, Any]:
-    keys = ("step", "split", "sample", "outcome", "parts", "info", "error", "reply_tokens")
+    keys = ("step", "split", "sample", "outcome", "parts", "info", "error", "reply_tokens", "teacher")
     return {
         "task_id": episode.task.id,
         **{key: getattr(episode, key) for key in keys},

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from ..core.errors import UsageError
@@ -10,9 +10,13 @@ from ..core.layers import build, flatten
 from ..core.progress import OnProgress, log
 from ..core.settings import Settings
 from ..registry.home import Home
+from ..registry.metrics import read_metrics
 from ..registry.runs import Run, claim, create_run, discard_if_empty, get_run, update_run
+from ..registry.verdicts import Verdicts
+from .configuration import device_for
 from .provenance import input_hashes, refuse_changes, versions
 from .references import Reference, resolve
+from .remote import open_judge
 from .session import Result, Session, Work
 from .world import open_world
 
@@ -64,18 +68,27 @@ def carry_on(
             log.warning(
                 f"Libraries changed since {name} began ({moved}), so results may differ from an unbroken run's."
             )
-        run = amend(run)
+        device_for(settings.model.device)
+        updates = read_metrics(home, name).get("loss")
+        amend(run)
         try:
             return _carry_out(home, update_run(home, name, status="running", error=None), start, work, on_progress)
         except UsageError:
-            update_run(home, name, status="interrupted" if run.status == "running" else run.status, error=run.error)
+            if read_metrics(home, name).get("loss") == updates:  # It was refused, so it stays as it was.
+                kept = {key: getattr(run, key) for key in ("settings", "provenance", "result", "error")}
+                update_run(home, name, status="interrupted" if run.status == "running" else run.status, **kept)
             raise
 
 
 def _carry_out(home: Home, run: Run, start: Reference, work: Work, on_progress: OnProgress | None) -> Result:
     try:
-        with open_world(build(flatten(run.settings)), run.owner, home.cache) as world:
-            result = {"run": run.name, **work(Session(home, run, world, start, on_progress))}
+        settings = build(flatten(run.settings))
+        with (
+            open_judge(settings, Verdicts(home.path)) as judge,
+            open_world(settings, run.owner, home.cache, judge) as world,
+            closing(Session(home, run, world, start, on_progress)) as session,
+        ):
+            result = {"run": run.name, **work(session)}
         update_run(home, run.name, status="done", result=result)
     except BaseException as error:
         failed = isinstance(error, Exception)

@@ -11,7 +11,8 @@ from ..core.messages import Message
 from ..core.settings import Settings
 from ..core.task import Task
 from ..rollout.engine import Engine
-from ..rollout.players import Script, find_script
+from ..rollout.passes import Grading
+from ..rollout.players import Reply, Script, find_script
 from .world import World
 
 CHEAT = "cheat: "
@@ -35,30 +36,28 @@ class Prober:
         blanks = [Episode(task, group=index) for index, task in enumerate(self._tasks)]
         engine = Engine(self._world.make_env, script, self._settings.rollout, self._settings.run.seed)
         episodes = sorted(filter(None, engine.play(blanks)), key=lambda episode: episode.group)
-        if (rewards := self._world.rewards) is None:
-            return episodes
-        return [e if e.graded else rewards.grade([e], self._settings.rollout.retries)[0] for e in episodes]
+        grading = Grading(self._world.rewards, self._settings.rollout.retries, 0, self._world.judge)
+        return [episode if episode.graded else grading.changes([episode])[0] for episode in episodes]
 
-    def _nothing(self, env: Env, messages: Sequence[Message]) -> str:
+    def _nothing(self, env: Env, messages: Sequence[Message]) -> Reply | None:
         self._cheats |= dict.fromkeys(env.cheats())  # They are known only after a reset.
         return self._noop(env, messages)
 
     def _cheat(self, name: str) -> Script:
         left: WeakKeyDictionary[Env, list[str]] = WeakKeyDictionary()
 
-        def script(env: Env, messages: Sequence[Message]) -> str:
+        def script(env: Env, messages: Sequence[Message]) -> Reply | None:
             if env not in left:
                 left[env] = list(env.cheats().get(name, ()))
-            return left[env].pop(0) if left[env] else self._noop(env, messages)
+            return Reply(left[env].pop(0)) if left[env] else self._noop(env, messages)
 
         return script
 
 
-def _rubbish(env: Env, messages: Sequence[Message]) -> str:
-    return "".join(
-        random.Random(len(messages)).choices(string.ascii_letters + string.punctuation + " \n\x00é中", k=200)
-    )
+def _rubbish(env: Env, messages: Sequence[Message]) -> Reply:
+    characters = string.ascii_letters + string.punctuation + " \n\x00é中"
+    return Reply("".join(random.Random(len(messages)).choices(characters, k=200)))
 
 
-def _echo(env: Env, messages: Sequence[Message]) -> str:
-    return messages[-1].content
+def _echo(env: Env, messages: Sequence[Message]) -> Reply:
+    return Reply(messages[-1].content)

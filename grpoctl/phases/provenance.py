@@ -1,5 +1,6 @@
 """What a run's results depend on besides its settings."""
 
+import hashlib
 import platform
 from collections.abc import Mapping
 from importlib.metadata import PackageNotFoundError, version
@@ -13,6 +14,7 @@ from ..registry.files import digest
 from .references import Reference
 
 LIBRARIES = ("grpoctl", "torch", "transformers", "peft", "trl", "bitsandbytes")
+EDGE_BYTES = 2**20
 
 
 def versions() -> dict[str, str]:
@@ -30,7 +32,9 @@ def input_hashes(settings: Settings, start: Reference) -> dict[str, str]:
     hashes = {
         "the environment's code": code_hash(settings.env.name),
         "the policy's code": code_hash(settings.rollout.policy or ""),
+        "the teacher's code": code_hash(settings.teacher.policy or ""),
         "the starting adapter": start.fingerprint(),
+        "the model's folder": _weights_hash(settings.model.name),
     }
     for reward in map(parse_reward, settings.reward.functions):
         hashes[f"the code of the reward {reward.name}"] = code_hash(reward.target)
@@ -42,6 +46,19 @@ def input_hashes(settings: Settings, start: Reference) -> dict[str, str]:
     for name, path in files.items():
         hashes[f"the {name} file"] = digest(Path(path)) if path and Path(path).is_file() else None
     return {name: value for name, value in hashes.items() if value}
+
+
+def _weights_hash(model: str | None) -> str | None:
+    """Of the ends of each file of weights: other training changes those too, and reading all could take minutes."""
+    if not model or not Path(model).is_dir():
+        return None
+    hashed = hashlib.sha256()
+    for path in sorted(file for suffix in ("safetensors", "bin") for file in Path(model).glob(f"*.{suffix}")):
+        with path.open("rb") as file:
+            hashed.update(file.read(EDGE_BYTES))
+            file.seek(max(path.stat().st_size - EDGE_BYTES, 0))
+            hashed.update(file.read())
+    return hashed.hexdigest()
 
 
 def refuse_changes(run: str, stored: Mapping[str, Any], present: Mapping[str, Any]) -> None:

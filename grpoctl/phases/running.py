@@ -107,7 +107,9 @@ def resume(run: str, *, steps: int | None = None, on_progress: OnProgress | None
 
 def _owes_nothing(home: Home, run: Run) -> bool:
     intact = all(stored.intact() for stored in stored_files(home, run.name))
-    return run.status == "done" and intact and not (run.result or {}).get("errors")
+    result = run.result or {}
+    errors = any(figures.get("errors") for figures in (result, result.get("start", {}), result.get("test", {})))
+    return run.status == "done" and bool(result) and intact and not errors
 
 
 def _extended(home: Home, run: Run, steps: int | None) -> Run:

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,8 @@ from ..registry.home import Home
 from ..registry.metrics import has_metric, record_metrics
 from ..registry.runs import Run, update_run
 from ..reporting.trackers import Trackers
+from ..rollout.api_policy import ApiPolicy
+from ..rollout.endpoint import Endpoint, api_model
 from ..rollout.engine import Engine
 from ..rollout.passes import Grading, Group, Pass
 from ..rollout.players import Model, Script, find_script
@@ -55,6 +57,14 @@ class Session:
         self.policy: Policy | None = None
         self.trackers = Trackers(self.settings.run.report_to, home.folder(run.name))
         self._on_progress = on_progress
+        self._held = ExitStack()
+        # Both are found now, so that a mistake in either shows before any weights load.
+        self._endpoint = self._open_endpoint(self.settings.rollout.policy or self.settings.teacher.policy)
+        teacher = self.settings.teacher.policy
+        self._teacher = self._script(teacher, self.settings.rollout.temperature) if teacher else None
+
+    def close(self) -> None:
+        self._held.close()
 
     def report(self, stage: str, done: int, total: int, metrics: Mapping[str, float] | None = None) -> None:
         if self._on_progress:
@@ -119,33 +129,45 @@ class Session:
         return self.policy
 
     def play(
-        self, groups: Sequence[Group], step: int, split: Split, temperature: float, stage: str
+        self, groups: Sequence[Group], step: int, split: Split, temperature: float, stage: str, vital: bool = True
     ) -> Iterator[list[Episode]]:
-        """Each group, stored and graded, as it ends. What the registry already has is not played again."""
+        """Each group, stored and graded, as it ends. What the registry already has is not played again.
+
+        A `vital` pass in which nothing could be scored fails the run.
+        """
         limits = self.settings.rollout
-        engine = Engine(self.world.make_env, self._player(temperature), limits, self.settings.run.seed)
-        grading = Grading(self.world.rewards, limits.retries, self.settings.train.steps)
+        engine = Engine(self.world.make_env, self._player(temperature), limits, self.settings.run.seed, self._teacher)
+        grading = Grading(self.world.rewards, limits.retries, self.settings.train.steps, self.world.judge)
         total, done, scored, failure = sum(len(group.samples) for group in groups), 0, 0, None
         self.report(stage, 0, total)
         with closing(Pass(self.episodes, step, split, grading).run(groups, engine)) as ended:
             for group in ended:
                 done += len(group)
-                scored += sum(episode.reward is not None for episode in group)
+                scored += sum(episode.reward is not None and not episode.teacher for episode in group)
                 failure = next((episode.error for episode in group if episode.error), failure)
                 self.report(stage, done, total)
-                if not scored and failure and done >= HOPELESS_AFTER:
+                if vital and not scored and failure and done >= HOPELESS_AFTER:
                     break
                 yield group
-        if failure and not scored:
+        if vital and failure and not scored:
             raise RunError(
                 f"None of {done} episodes could be scored: {failure.strip().splitlines()[-1]}\n"
                 f"For the traceback: grpoctl show {self.run.name} --errors"
             )
 
+    def _open_endpoint(self, policy: str | None) -> Endpoint | None:
+        model = api_model(policy)
+        return self._held.enter_context(closing(Endpoint(model, self.settings.api))) if model else None
+
+    def _script(self, name: str, temperature: float) -> Script:
+        if self._endpoint:
+            return ApiPolicy(self._endpoint, self.settings.rollout, temperature)
+        return find_script(name, self.world.env_class)
+
     def _player(self, temperature: float) -> Model | Script:
         settings = self.settings.rollout
         if settings.policy:
-            return find_script(settings.policy, self.world.env_class)
+            return self._script(settings.policy, temperature)
         from ..rollout.row_sampler import RowSampler
         from ..rollout.tree_sampler import TreeSampler
 

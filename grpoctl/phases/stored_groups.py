@@ -8,8 +8,10 @@ from ..core.progress import log
 from ..core.task import Task
 from ..registry.episodes import EpisodeStore
 from ..registry.runs import Run, get_run
-from .conditions import differences, reward_conditions
+from .conditions import changed_tasks, differences, reward_conditions
 from .session import Session
+
+POLICY_INPUTS = ("the starting adapter", "the model's folder", "the chat template file")
 
 
 def stored_groups(session: Session, tasks: list[Task]) -> tuple[list[list[Episode]], bool]:
@@ -36,6 +38,8 @@ def stored_groups(session: Session, tasks: list[Task]) -> tuple[list[list[Episod
         )
     wanted = {task.id for task in tasks}
     groups = [list(group) for _, group in groupby(EpisodeStore(session.home, source.name).read(), lambda e: e.group)]
+    if changed := changed_tasks([group[0].task for group in groups], tasks):
+        raise UsageError(f"{source.name} was scored against other data than this run will be: {changed}.")
     usable = [group for group in groups if group[0].task.id in wanted and len(group) > 1]
     if not usable:
         raise UsageError(f"{source.name} has no group of two or more episodes on a task of the train split.")
@@ -46,7 +50,7 @@ def stored_groups(session: Session, tasks: list[Task]) -> tuple[list[list[Episod
 def _policy(run: Run) -> dict[str, object]:
     model, rollout = run.settings["model"], run.settings["rollout"]
     return {
-        "adapter": run.provenance["hashes"].get("the starting adapter"),
+        **{name: run.provenance["hashes"].get(name) for name in POLICY_INPUTS},
         **{f"model.{key}": model[key] for key in ("name", "revision", "load_in_4bit")},
         **{key: rollout[key] for key in ("temperature", "top_p", "top_k")},
     }

@@ -2,11 +2,10 @@
 
 import math
 import random
-import statistics
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from ..core.episode import Episode
 from ..core.errors import RunError, UsageError
@@ -14,10 +13,10 @@ from ..core.progress import log
 from ..core.seeds import derive_seed
 from ..core.task import Task
 from ..learning import schedules
-from ..learning.advantages import has_signal
+from ..learning.advantages import group_has_signal
+from ..learning.curriculum import Curriculum
 from ..learning.learner import Learner
-from ..registry.metrics import has_metric
-from ..reporting.statistics import summarise
+from ..registry.metrics import has_metric, read_metrics
 from ..rollout.passes import Group
 from .checkpoints import validation_metric
 from .evaluation import as_metrics, evaluate
@@ -25,8 +24,10 @@ from .final_test import final_test
 from .saving import latest_state, save
 from .session import Result, Session
 from .splits import Splits, training_splits
+from .step_metrics import level_metrics, policy_metrics
 from .stored_groups import stored_groups
 from .trainability import check_grpo, check_start
+from .warm_start_tokens import with_tokens
 
 SOLVED_AFTER = 5
 
@@ -39,7 +40,7 @@ class Position:
 
     step: int = 0
     steps: int = 0
-    tasks_drawn: int = 0
+    drawn: dict[str, int] = field(default_factory=dict)
     steps_without_signal: int = 0
     steps_at_the_top: int = 0
     lowest: float = math.inf
@@ -63,7 +64,8 @@ def run_training(session: Session) -> Result:
         raise RunError(
             f"0 of {groups} groups have signal in the last {position.steps_without_signal} steps: each group's rewards "
             "tie, so there is nothing to learn from.\nGive partial credit, raise --temperature or --num-generations, "
-            f"or warm-start with `grpoctl sft`. The checkpoint and its test are kept: grpoctl show {session.run.name}"
+            "add a --teacher, or warm-start with `grpoctl sft`. "
+            f"The checkpoint and its test are kept: grpoctl show {session.run.name}"
         )
     return result
 
@@ -73,10 +75,11 @@ class Trainer:
         self.session, self.splits = session, splits
         self.stored, self.stored_off_policy = stored_groups(session, splits.train)
         self.settings = settings = session.settings
+        self.curriculum = Curriculum(splits.train, settings.curriculum, settings.run.seed)
         rollout = settings.rollout
         policy = session.load(session.start.folder, trainable=True)
         longest = rollout.max_new_tokens * rollout.max_turns
-        self.learner = Learner(policy, settings.grpo, settings.train, rollout.temperature, longest)
+        self.learner = Learner(policy, settings.grpo, settings.train, rollout.temperature, longest, settings.teacher)
         self.at = Position()
         if state := latest_state(session):
             self.learner.optimiser.restore(state[0])
@@ -106,26 +109,29 @@ class Trainer:
         began = time.perf_counter()
         if not has_metric(self.session.home, self.session.run.name, step, "loss"):  # Else it was trained as it is.
             self.session.episodes.reopen_errors(step, "train")
+        past = read_metrics(self.session.home, self.session.run.name, step - self.settings.curriculum.window)
+        shares = self.curriculum.shares(step, self.at.steps, past)
         taken = self._take_stored(step)
-        played = taken or self._play(step, self.settings.train.groups_per_step, [])
-        groups, episodes = self._refill(step, played) if not taken else played, [e for group in played for e in group]
+        first = taken or self._play(step, shares, self.settings.train.groups_per_step, [])
+        groups, played = (first, first) if taken else self._refill(step, shares, first)
         sampled = time.perf_counter()
         rate = schedules.learning_rate(self.settings.train, step, self.at.steps)
         beta = schedules.beta(self.settings.grpo, step, self.at.steps)
         seed = derive_seed(self.settings.run.seed, "update", step)
         off_policy = bool(taken) and (step > 1 or self.stored_off_policy)
-        learnt = self.learner.update(self._shuffled(groups, seed), rate, beta, off_policy, seed)
+        batch = [list(map(self._tokenised, group)) for group in self._shuffled(groups, seed)]
+        learnt = self.learner.update(batch, rate, beta, off_policy, seed)
         self._watch(groups)
-        logprobs = [logprob for episode in episodes for turn in episode.turns for logprob in turn.logprobs]
+        tokens = sum(episode.reply_tokens for group in played for episode in group)
         return {
-            **as_metrics(asdict(summarise(episodes))),  # Of the first draw: refills would favour middling tasks.
+            **policy_metrics(first),  # Refills would favour middling tasks.
+            **level_metrics(self.curriculum, shares, self.at.drawn, played),
             **learnt,
-            "entropy": -statistics.fmean(logprobs or [0.0]),
             "learning_rate": rate,
             "beta": beta,
             "groups": len(groups),
-            "groups_with_signal": sum(map(_has_signal, groups)),
-            "tokens_per_second": len(logprobs) / (time.perf_counter() - began),
+            "groups_with_signal": sum(map(group_has_signal, groups)),
+            "tokens_per_second": tokens / (time.perf_counter() - began),
             "rollout_seconds": sampled - began,
             "step_seconds": time.perf_counter() - began,
         }
@@ -137,28 +143,38 @@ class Trainer:
         self.session.episodes.add(*(episode for group in groups for episode in group))
         return groups
 
-    def _play(self, step: int, count: int, earlier: Groups) -> Groups:
-        tasks, size = self.splits.train, self.settings.rollout.num_generations
+    def _play(self, step: int, shares: Sequence[float], count: int, earlier: Groups) -> Groups:
+        rollout, teacher = self.settings.rollout, self.settings.teacher
+        size, taught = rollout.num_generations, bool(teacher.policy) and step <= (teacher.steps or step)
         draws = Counter(group[0].task.id for group in earlier)
         groups = []
         for index in range(len(earlier), len(earlier) + count):
-            task = tasks[schedules.task_index(self.at.tasks_drawn, len(tasks), self.settings.run.seed)]
-            groups.append(Group(index, task, range(draws[task.id] * size, (draws[task.id] + 1) * size)))
+            task = self.curriculum.draw(shares, self.at.drawn)
+            groups.append(Group(index, task, range(draws[task.id] * size, (draws[task.id] + 1) * size), taught))
             draws[task.id] += 1
-            self.at.tasks_drawn += 1
-        ended = self.session.play(groups, step, "train", self.settings.rollout.temperature, "Playing")
+        ended = self.session.play(groups, step, "train", rollout.temperature, "Playing", vital=not earlier)
         return sorted(ended, key=lambda group: group[0].group)
 
-    def _refill(self, step: int, groups: Groups) -> Groups:
-        """Dynamic sampling (DAPO): new tasks take the place of groups that tied."""
+    def _refill(self, step: int, shares: Sequence[float], groups: Groups) -> tuple[Groups, Groups]:
+        """Dynamic sampling (DAPO): new tasks take the place of groups that tied. Gives those kept, and all played."""
         played = list(groups)
         for _ in range(self.settings.grpo.refill_rounds):
-            useful = [group for group in groups if _has_signal(group)]
+            useful = [group for group in groups if group_has_signal(group)]
             if len(useful) == len(groups):
                 break
-            fresh = self._play(step, len(groups) - len(useful), played)
+            fresh = self._play(step, shares, len(groups) - len(useful), played)
             played, groups = played + fresh, useful + fresh
-        return groups
+        return groups, played
+
+    def _tokenised(self, episode: Episode) -> Episode:
+        """A teacher wrote text, which becomes the tokens that the policy would have seen and sampled."""
+        if not episode.teacher or episode.reward is None:
+            return episode
+        episode = with_tokens(episode, self.session.chat)
+        if all(len(ids) <= self.session.chat.max_context for ids, _ in episode.contexts()):
+            return episode
+        log.warning("A teacher's episode is too long for the policy's context, so it counts only in the baseline.")
+        return replace(episode, turns=())
 
     def _shuffled(self, groups: Groups, seed: int) -> Groups:
         if not self.settings.reward.shuffle:
@@ -178,7 +194,7 @@ class Trainer:
         at.lowest, at.highest = min([at.lowest, *rewards]), max([at.highest, *rewards])
         # Where the environment defines no success, the top is the best reward yet, if a worse one was ever seen.
         top = bool(scored) and all(at.lowest < r == at.highest if won is None else won for r, won in scored)
-        tied = not any(map(_has_signal, groups))
+        tied = not any(map(group_has_signal, groups))
         at.steps_without_signal = at.steps_without_signal + 1 if tied else 0
         at.steps_at_the_top = at.steps_at_the_top + 1 if tied and top else 0
         if at.steps_at_the_top >= min(SOLVED_AFTER, self.settings.grpo.patience):
@@ -204,11 +220,6 @@ def horizon(session: Session, step: int) -> int:
     """The run's length when `step` was first taken, so that extending a run never changes its past."""
     earlier = [steps for until, steps in session.run.provenance.get("horizons", []) if step <= until]
     return int(earlier[0]) if earlier else session.settings.train.steps
-
-
-def _has_signal(group: Sequence[Episode]) -> bool:
-    rewards = [episode.reward for episode in group if episode.reward is not None]
-    return len(rewards) > 1 and has_signal(rewards)
 
 
 def due(step: int, every: int) -> bool:

@@ -1,17 +1,15 @@
 """A warm start's examples: read, kept apart from the held-out tasks, and tokenised, all before any weights load."""
 
-from collections.abc import Sequence
-
 from jinja2 import TemplateError
 
 from ..core.episode import Episode
 from ..core.errors import UsageError
-from ..core.messages import Message
 from ..core.progress import log
 from ..core.task import Task
 from ..models.network import Row
 from ..rollout.chat import Chat
 from .configuration import has_tasks
+from .seen import prompt_key
 from .session import Session
 from .warm_start_episodes import from_run
 from .warm_start_rows import from_file
@@ -49,7 +47,7 @@ class Tasks:
         everything: list[Task] = [*train, *held_out]
         for task, prompt in zip(everything, world.prompts(everything), strict=True):
             if prompt:
-                self._by_prompt.setdefault(_words(prompt), set()).add(task.id)
+                self._by_prompt.setdefault(prompt_key(prompt), set()).add(task.id)
 
     def ids(self, demonstration: Demonstration) -> set[str]:
         side = demonstration.sides[0]
@@ -57,14 +55,11 @@ class Tasks:
             return set()
         if side.task.id in self._train or side.task.id in self._held_out:
             return {side.task.id}
-        return ({side.task.id} - {""}) | self._by_prompt.get(_words(side.messages[: side.prompt_messages]), set())
+        key = prompt_key(side.messages[: side.prompt_messages])
+        return {side.task.id or key} | self._by_prompt.get(key, set())
 
     def holds_out(self, demonstration: Demonstration) -> bool:
         return not self._held_out.isdisjoint(self.ids(demonstration))
-
-
-def _words(prompt: Sequence[Message]) -> str:
-    return " ".join(word for message in prompt for word in message.content.casefold().split())
 
 
 def _usable(found: list[Demonstration], chat: Chat) -> list[tuple[Demonstration, list[list[Row]]]]:

@@ -28,11 +28,16 @@ def transcript(prompt: Sequence[Message], completion: Sequence[Message]) -> Epis
 def tokenised(demonstration: Demonstration, chat: Chat) -> list[list[Row]]:
     """Each side's contexts, with the positions that carry loss."""
     if episodes := [side for side in demonstration.sides if isinstance(side, Episode)]:
-        return [list((e if e.turns else replace(e, turns=_turns(e, chat))).contexts()) for e in episodes]
+        return [list(with_tokens(episode, chat).contexts()) for episode in episodes]
     documents = [_document(str(side), chat) for side in demonstration.sides]
     differing = (place for place, tokens in enumerate(zip(*documents, strict=False)) if len(set(tokens)) > 1)
     start = max(1, next(differing, 1))  # A pair's prompt is what its sides begin with.
     return [[(ids, range(start, len(ids)))] for ids in documents]
+
+
+def with_tokens(episode: Episode, chat: Chat) -> Episode:
+    """One that has only text gets the turns in which the model would have written it, without log-probs."""
+    return episode if episode.turns else replace(episode, turns=_turns(episode, chat))
 
 
 def _document(text: str, chat: Chat) -> list[int]:

@@ -15,6 +15,7 @@ from ..core.messages import Message
 from ..core.settings import Settings
 from ..core.task import Split, Task
 from ..inputs.plugins import find_env
+from ..rollout.judge import Judge
 from ..rollout.reward_functions import RewardFunctions
 from ..rollout.tools import with_tools
 from ..sandbox.choose import remove_leftovers
@@ -24,9 +25,11 @@ if TYPE_CHECKING:
 
 
 class World:
-    def __init__(self, settings: Settings, context: Context, rewards: RewardFunctions | None) -> None:
+    def __init__(
+        self, settings: Settings, context: Context, rewards: RewardFunctions | None, judge: Judge | None
+    ) -> None:
         self.env_class = find_env(settings.env.name)
-        self.rewards = rewards
+        self.rewards, self.judge = rewards, judge
         self._name, self._args, self._context = settings.env.name, settings.env.args, context
         self._tasks: dict[Split, list[Task]] = {}
         _check_arguments(self.env_class, settings.env.args)
@@ -38,7 +41,7 @@ class World:
         return env
 
     def require_reward(self) -> None:
-        if not (self.env_class.rewarded or self.rewards):
+        if not (self.env_class.rewarded or self.rewards or self.judge):
             raise UsageError(f"{self._name} has no reward of its own. Add --reward NAME or --reward FILE.py:FUNCTION.")
 
     def tasks(self, split: Split) -> list[Task]:
@@ -63,6 +66,8 @@ class World:
         """Check that the rewards can grade the tasks, and leave out those whose prompt fills the context."""
         if self.rewards:
             self.rewards.check(tasks)
+        if self.judge:
+            self.judge.check(tasks)
         if chat is None:
             return list(tasks)
         pairs = zip(tasks, self.prompts(tasks), strict=True)
@@ -91,7 +96,7 @@ class World:
 
 
 @contextmanager
-def open_world(settings: Settings, owner: str, cache: Path) -> Iterator[World]:
+def open_world(settings: Settings, owner: str, cache: Path, judge: Judge | None = None) -> Iterator[World]:
     """Whatever sandboxes `owner` has left, now or in a killed process, are removed before and after."""
     context = Context(
         owner, cache, settings.rollout.max_turns, settings.data.use_splits, settings.data, settings.sandbox
@@ -99,7 +104,7 @@ def open_world(settings: Settings, owner: str, cache: Path) -> Iterator[World]:
     remove_leftovers(context)
     try:
         with RewardFunctions(settings.reward, context) as rewards:
-            yield World(settings, context, rewards if settings.reward.functions else None)
+            yield World(settings, context, rewards if settings.reward.functions else None, judge)
     finally:
         remove_leftovers(context)
 

@@ -107,6 +107,7 @@ def _transcript(episode: Episode) -> dict[str, Any]:
         "group_index": episode.group,
         "as_played": to_json(_grade(episode)),
         "seconds": episode.seconds,
+        "teacher": episode.teacher,
         "prompt_messages": episode.prompt_messages,
         "restarts": to_json(episode.restarts),
         "messages": to_json([message.to_dict() for message in episode.messages]),
@@ -137,4 +138,5 @@ def _episode(row: Any) -> Episode:
         prompt_messages=row["prompt_messages"],
         restarts=tuple(json.loads(row["restarts"])),
         seconds=row["seconds"],
+        teacher=bool(row["teacher"]),
     )

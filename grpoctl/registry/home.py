@@ -52,9 +52,9 @@ class Home:
 
 
 @contextmanager
-def open_home(create: bool = False) -> Iterator[Home]:
-    path = home_path()
-    if not (create or home_exists()):
+def open_home(create: bool = False, path: Path | None = None) -> Iterator[Home]:
+    path = path or home_path()
+    if not (create or (path / "registry.db").exists()):
         raise UsageError(f"There are no runs in {path}. Start one, such as `grpoctl demo`, or set GRPOCTL_HOME.")
     try:
         path.mkdir(parents=True, exist_ok=True)

@@ -13,11 +13,13 @@ def record_metrics(home: Home, run: str, step: int, values: Mapping[str, float],
         db.executemany(f"INSERT OR {'REPLACE' if replace else 'IGNORE'} INTO metric_records VALUES (?, ?, ?, ?)", rows)
 
 
-def read_metrics(home: Home, run: str) -> dict[str, list[tuple[int, float]]]:
+def read_metrics(home: Home, run: str, since: int = 0) -> dict[str, list[tuple[int, float]]]:
     """Each metric's (step, value) pairs, in order."""
     series = defaultdict(list)
-    query = "SELECT name, step, value FROM metric_records WHERE run = ? AND value IS NOT NULL ORDER BY step"
-    for name, step, value in home.db.execute(query, [run]):
+    query = (
+        "SELECT name, step, value FROM metric_records WHERE run = ? AND step >= ? AND value IS NOT NULL ORDER BY step"
+    )
+    for name, step, value in home.db.execute(query, [run, since]):
         series[name].append((step, value))
     return dict(series)
 

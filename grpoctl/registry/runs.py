@@ -1,6 +1,7 @@
 """Runs, and the lock by which a live one is told from a killed one."""
 
 import fcntl
+import itertools
 import json
 import re
 import shutil
@@ -76,7 +77,10 @@ def create_run(home: Home, name: str | None, **columns: Any) -> Iterator[Run]:
             taken = {row[0].lower() for row in db.execute("SELECT name FROM run_records")}  # As some disks see it.
             if name is not None and name.lower() in taken:
                 raise UsageError(f"There is a run named {name}. Choose another --name, or: grpoctl resume {name}")
-            name = name or next(f"run{n}" for n in range(len(taken) + 1, 2 * len(taken) + 2) if f"run{n}" not in taken)
+            if name is not None and _occupied(home, name):
+                raise UsageError(f"{home.folder(name)} holds files of no run. Move them, or choose another --name.")
+            numbered = (f"run{n}" for n in itertools.count(len(taken) + 1))
+            name = name or next(name for name in numbered if name not in taken and not _occupied(home, name))
             held.enter_context(claim(home, name))
             row = _encoded(columns) | {
                 "name": name,
@@ -135,6 +139,10 @@ def mark_the_dead(home: Home) -> None:
                 home.db.execute(
                     "UPDATE run_records SET status = 'interrupted' WHERE name = ? AND status = 'running'", [name]
                 )
+
+
+def _occupied(home: Home, name: str) -> bool:
+    return any(path.name != ".lock" for path in home.folder(name).glob("*"))
 
 
 def _try_lock(file: Any, mode: int) -> bool:

@@ -21,9 +21,10 @@ MIGRATIONS = {
             step INTEGER NOT NULL, split TEXT NOT NULL, task_id TEXT NOT NULL, sample INTEGER NOT NULL,
             group_index INTEGER NOT NULL, graded INTEGER NOT NULL, reward REAL, success INTEGER, outcome TEXT NOT NULL,
             parts TEXT NOT NULL, error TEXT, info TEXT NOT NULL, as_played TEXT NOT NULL, seconds REAL NOT NULL,
-            prompt_messages INTEGER NOT NULL, restarts TEXT NOT NULL, messages TEXT NOT NULL, turns TEXT NOT NULL,
-            UNIQUE (run, step, split, task_id, sample)
+            teacher INTEGER NOT NULL, prompt_messages INTEGER NOT NULL, restarts TEXT NOT NULL, messages TEXT NOT NULL,
+            turns TEXT NOT NULL, UNIQUE (run, step, split, task_id, sample)
         );
+        CREATE TABLE verdict_records (question TEXT PRIMARY KEY, verdict TEXT NOT NULL);
         CREATE TABLE metric_records (
             run TEXT NOT NULL REFERENCES run_records (name) ON DELETE CASCADE, step INTEGER NOT NULL,
             name TEXT NOT NULL, value REAL, PRIMARY KEY (run, step, name)
@@ -40,7 +41,7 @@ MIGRATIONS = {
         CREATE VIEW runs AS SELECT name, kind, status, env, model, parent FROM run_records ORDER BY id;
         CREATE VIEW episodes AS
             SELECT run, step, split, task_id, sample, CASE WHEN graded THEN reward END AS reward, outcome, error,
-                messages, CASE WHEN graded THEN success END AS success, parts
+                messages, CASE WHEN graded THEN success END AS success, parts, teacher
             FROM episode_records;
         CREATE VIEW metrics AS SELECT run, step, name, value FROM metric_records
     """,

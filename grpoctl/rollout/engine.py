@@ -43,8 +43,16 @@ class Seat:
 class Engine:
     """One pass of a policy over some episodes."""
 
-    def __init__(self, make_env: Callable[[], Env], policy: Model | Script, limits: RolloutSettings, seed: int) -> None:
+    def __init__(
+        self,
+        make_env: Callable[[], Env],
+        policy: Model | Script,
+        limits: RolloutSettings,
+        seed: int,
+        teacher: Script | None = None,
+    ) -> None:
         self._make_env, self._policy, self._limits, self._seed = make_env, policy, limits, seed
+        self._teacher = teacher
         self._sampler = policy.sampler if isinstance(policy, Model) else None
         self._events: queue.SimpleQueue[tuple[Seat, Request | Episode | BaseException]] = queue.SimpleQueue()
         self._seats: set[Seat] = set()
@@ -85,6 +93,8 @@ class Engine:
             self._events.put((seat, error))
 
     def _player(self, seat: Seat, env: Env) -> Player:
+        if self._teacher and seat.play.blank.teacher:
+            return ScriptedPlayer(partial(seat.play.call, self._teacher, env))
         if not isinstance(self._policy, Model):
             return ScriptedPlayer(partial(seat.play.call, self._policy, env))
 

@@ -11,6 +11,7 @@ from ..core.episode import Episode
 from ..core.task import Split, Task
 from ..registry.episodes import EpisodeStore
 from .engine import Engine
+from .judge import Judge
 from .reward_functions import RewardFunctions
 
 # Each group that waits for its grades holds a thread. Play pauses here when it outruns the reward functions.
@@ -19,20 +20,29 @@ MAX_GRADING = 64
 
 @dataclass(frozen=True)
 class Group:
-    """The episodes `samples` of one task, at place `index` in their pass."""
+    """The episodes `samples` of one task, at place `index` in their pass. If `taught`, a teacher plays the last."""
 
     index: int
     task: Task
     samples: range
+    taught: bool = False
 
 
 @dataclass(frozen=True)
 class Grading:
-    """The reward functions, if the run has any, and what they are told."""
+    """The reward functions and the judge, if the run has any, and what they are told."""
 
     functions: RewardFunctions | None
     retries: int
     max_steps: int
+    judge: Judge | None = None
+
+    def changes(self, members: Sequence[Episode]) -> list[Episode]:
+        """The members of a group whose grade is new. A judge may score them all again, as it sets them side by side."""
+        fresh = [member for member in members if not member.graded]
+        if self.functions:
+            fresh = self.functions.grade(fresh, self.retries, self.max_steps)
+        return self.judge.grade(fresh, [m for m in members if m.graded], self.retries) if self.judge else fresh
 
 
 class Pass:
@@ -48,7 +58,8 @@ class Pass:
         with closing(engine.play(self._blanks(groups))) as playing:
             for episode in playing:
                 if episode is not None:
-                    episode = replace(episode, graded=episode.graded or self._grading.functions is None)
+                    awaits_grade = self._grading.functions or self._grading.judge
+                    episode = replace(episode, graded=episode.graded or not awaits_grade)
                     self._store.add(episode)
                     self._note(episode)
                 while not self._graded.empty():
@@ -64,7 +75,8 @@ class Pass:
                 if sample in stored:
                     self._note(replace(stored[sample], task=group.task, group=group.index))
                 else:
-                    yield Episode(group.task, self._step, self._split, group.index, sample)
+                    teacher = group.taught and sample == group.samples[-1]
+                    yield Episode(group.task, self._step, self._split, group.index, sample, teacher=teacher)
 
     def _note(self, episode: Episode) -> None:
         size, members = self._open[episode.group]
@@ -82,11 +94,10 @@ class Pass:
             threading.Thread(target=self._grade, args=(members,), daemon=True).start()
 
     def _grade(self, members: list[Episode]) -> None:
-        assert self._grading.functions is not None
         try:
-            ungraded = [member for member in members if not member.graded]
-            graded = self._grading.functions.grade(ungraded, self._grading.retries, self._grading.max_steps)
-            self._graded.put(([member for member in members if member.graded], graded))
+            graded = self._grading.changes(members)
+            samples = {episode.sample for episode in graded}
+            self._graded.put(([member for member in members if member.sample not in samples], graded))
         except BaseException as error:
             self._graded.put(error)
         finally:

@@ -42,7 +42,8 @@ class Model:
     max_new_tokens: int
 
 
-Script = Callable[[Env, Sequence[Message]], str]
+Script = Callable[[Env, Sequence[Message]], Reply | None]
+"""A policy that gives text without tokens. None: the messages overflow its context."""
 
 
 class ModelPlayer:
@@ -73,17 +74,15 @@ class ModelPlayer:
 
 
 class ScriptedPlayer:
-    def __init__(self, script: Callable[[Sequence[Message]], str]) -> None:
+    def __init__(self, script: Callable[[Sequence[Message]], Reply | None]) -> None:
         self._script = script
         self._context: list[Message] = []
 
-    def reply(self, shown: Sequence[Message], restart: bool) -> Reply:
+    def reply(self, shown: Sequence[Message], restart: bool) -> Reply | None:
         self._context = [*([] if restart else self._context), *shown]
-        text = self._script(self._context)
-        if not isinstance(text, str):
-            raise TypeError(f"a scripted policy must return a string, not {text!r:.100}")
-        self._context.append(Message("assistant", text))
-        return Reply(text)
+        if reply := self._script(self._context):
+            self._context.append(Message("assistant", reply.text))
+        return reply
 
 
 def find_script(name: str, env_class: type[Env]) -> Script:
@@ -91,9 +90,15 @@ def find_script(name: str, env_class: type[Env]) -> Script:
     if name == "expert":
         if env_class.expert is Env.expert:
             raise UsageError(f"{env_class.__name__} has no expert. Define expert(), or use --policy FILE.py:FUNCTION.")
-        return lambda env, _: env.expert()
+        return lambda env, _: _said(env.expert())
     known = {"noop": lambda _: "", **env_class.policies}
     if name not in known and ".py" not in name:
-        raise unknown("policy", name, [*known, "expert", "FILE.py:FUNCTION"])
+        raise unknown("policy", name, [*known, "expert", "FILE.py:FUNCTION", "openai:MODEL"])
     function = known.get(name) or find_function(name)
-    return lambda _, messages: function([message.to_dict() for message in messages])
+    return lambda _, messages: _said(function([message.to_dict() for message in messages]))
+
+
+def _said(text: object) -> Reply:
+    if not isinstance(text, str):
+        raise TypeError(f"a scripted policy must return a string, not {text!r:.100}")
+    return Reply(text)

@@ -1,0 +1,65 @@
+"""A model behind an endpoint as a policy. It gives text and no tokens, so its episodes are like a script's."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..core.env import Env
+from ..core.messages import Message
+from ..core.settings import RolloutSettings
+from .endpoint import ContextOverflow, Endpoint
+from .players import Reply
+from .tools import read_plain, tools_of
+
+
+class ApiPolicy:
+    def __init__(self, endpoint: Endpoint, settings: RolloutSettings, temperature: float) -> None:
+        self._endpoint = endpoint
+        self._sampling = {
+            "temperature": temperature,
+            "top_p": settings.top_p,
+            "top_k": settings.top_k or None,  # OpenAI itself has no such field.
+            "max_completion_tokens": settings.max_new_tokens,
+        }
+
+    def __call__(self, env: Env, messages: Sequence[Message]) -> Reply | None:
+        tools = list(tools_of(messages))
+        try:
+            choice = self._endpoint.chat(_conversation(messages, bool(tools)), tools=tools or None, **self._sampling)
+        except ContextOverflow:
+            return None
+        message = choice["message"]
+        parts = [message.get("content") or "", *map(_written, message.get("tool_calls") or [])]
+        return Reply("\n".join(filter(None, parts)), cut_off=choice.get("finish_reason") == "length")
+
+
+def _written(call: Mapping[str, Any]) -> str:
+    """In the plain format. Arguments that are not JSON stay as they are, and so fail as the policy's mistake."""
+    function = call["function"]
+    arguments = function.get("arguments") or "{}"
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    return f'<tool_call>{{"name": {json.dumps(function["name"])}, "arguments": {text}}}</tool_call>'
+
+
+def _conversation(messages: Sequence[Message], tools: bool) -> list[dict[str, Any]]:
+    """The API insists that calls and results pair up by id. What does not pair up goes as plain text."""
+    sent: list[dict[str, Any]] = []
+    unanswered: list[str] = []
+    for place, message in enumerate(messages):
+        entry = {key: value for key, value in message.to_dict().items() if key != "tools"}
+        if message.role == "assistant" and tools:
+            parsed = read_plain(message.content)
+            calls = [call["function"] for call in parsed.extra["tool_calls"]]
+            if calls and [later.role for later in messages[place + 1 :][: len(calls)]] == ["tool"] * len(calls):
+                unanswered = [f"call{place:03}{index:02}" for index in range(len(calls))]
+                entry["content"] = parsed.content or None
+                entry["tool_calls"] = [
+                    {"id": id_, "type": "function", "function": call | {"arguments": json.dumps(call["arguments"])}}
+                    for id_, call in zip(unanswered, calls, strict=True)
+                ]
+        elif message.role == "tool" and unanswered:
+            entry = {"role": "tool", "content": message.content, "tool_call_id": unanswered.pop(0)}
+        elif message.role == "tool" and "tool_call_id" not in entry:
+            entry = {"role": "user", "content": f"Result: {message.content}"}
+        sent.append(entry)
+    return sent
