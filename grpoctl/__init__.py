@@ -1,6 +1,7 @@
 """Train language models with GRPO in environments. `__all__` is the public API; its names load on first use."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
     from .phases.running import collect, dpo, evaluate, resume, sft, train
     from .sandbox.base import Sandbox
     from .sandbox.choose import open_sandbox
+
+# Huge pages for torch's large tensors, whose page faults are otherwise a sixth of an update on a CPU. Torch reads this
+# at its first allocation.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 _MODULES = {
     "Context": "core.env",

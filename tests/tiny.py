@@ -65,6 +65,7 @@ def make_model(root, architecture="llama", **changes):
     }
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shape | particulars | changes))
+    model.bfloat16().float()  # Published weights have no more bits than that.
     folder = root / "-".join([architecture, *(f"{key}{value}" for key, value in changes.items())])
     model.save_pretrained(folder)
     words.save_pretrained(folder)

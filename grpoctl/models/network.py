@@ -1,7 +1,7 @@
 """A loaded language model's forward passes: over prefix trees where that proves right, else row by row."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from ..core.errors import UsageError
 from ..core.progress import log
 from .attention import IMPLEMENTATION, Growth
+from .linears import FusedLinear, fuse, unfuse
 from .logprobs import chosen_logprobs
 from .tree import PrefixTree
 
@@ -31,6 +32,8 @@ class Network:
         if obstacle:
             log.info(f"Prefixes are not shared, because {obstacle}. Taking the plain path.")
         self.shares_prefixes = share_prefixes and not obstacle
+        plain_cpu = self.device.type == "cpu" and dtype == model.dtype == torch.float32
+        self.fused = self._try_fusing() if share_prefixes and plain_cpu else []
 
     def precision(self) -> AbstractContextManager[Any]:
         # Only weights that all train are held in fp32 and computed in less. The cast cache would outlive a swap.
@@ -112,6 +115,17 @@ class Network:
             )
         if not self._agree(self.logits(self.forward(ids, use_cache=False).last_hidden_state), stock):
             raise UsageError(f"{type(self.model).__name__} computes its logits in a way that grpoctl cannot follow.")
+
+    @torch.no_grad()
+    def _try_fusing(self) -> list[FusedLinear]:
+        rows: list[Row] = [(ids, []) for ids in self._probe()[-1:]]
+        stock, fused = self.logits(self._padded(rows)[0]), fuse(self.model)
+        with suppress(RuntimeError, TypeError):
+            if self._agree(self.logits(self._padded(rows)[0]), stock):
+                return fused
+        log.info("Fused linear layers did not match the model's own. Taking the plain ones.")
+        unfuse(fused)
+        return []
 
     @torch.no_grad()
     def _try_trees(self) -> str | None:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 import torch
 
 from ..models.attention import Growth, NodeStore
-from ..models.folding import folded
 from ..models.network import Network
 from ..models.tree import PrefixTree
 from .picking import pick_tokens
@@ -40,8 +39,7 @@ class TreeSampler:
     @contextmanager
     def serving(self) -> Iterator[None]:
         try:
-            with folded(self.network):
-                yield
+            yield
         finally:
             self._streams, self._requests = {}, []
 

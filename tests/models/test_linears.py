@@ -1,0 +1,63 @@
+import shutil
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from rollout.rig import assert_same, flat, load, stock, stock_logprobs, take_gradient, tokens
+from safetensors.torch import load_file, save_file
+
+from grpoctl.models import linears
+from grpoctl.models.packed import can_pack, pack
+
+packing = pytest.mark.skipif(not can_pack(), reason="weights are packed only on x86 CPUs")
+ROWS = [(tokens(20), range(1, 20))]
+
+
+def watch_the_lora(policy):
+    calls = []
+    for name, module in policy.network.model.named_modules():
+        if name.endswith("lora_A.default"):
+            module.register_forward_hook(lambda *_: calls.append(1))
+    return calls
+
+
+@pytest.mark.parametrize("bits", [8, 24])
+def test_fused_layers_are_taken_and_give_the_stock_logprobs_and_gradients(tiny_models, tmp_path, bits):
+    folder = shutil.copytree(tiny_models("qwen2"), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    for name, weight in weights.items():  # Biases start at 0, where dropping them would not show.
+        weight += 0.1 * torch.randn_like(weight) if name.endswith("bias") or bits == 24 else 0
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    policy = load(str(folder))
+    calls, before, (model, theirs) = watch_the_lora(policy), flat(policy.network.model.parameters()), stock(policy)
+    assert [bool(one.packed) for one in policy.network.fused] == [bits == 8 and can_pack()] * (2 * 7 + 1)
+    ours, expected = policy.network.logprobs(ROWS), stock_logprobs(model, ROWS)
+    (ours.sum() + expected.sum()).backward()
+    assert_same(ours, expected)
+    assert_same(take_gradient(policy.trainable), take_gradient(theirs))
+    with policy.reference(), model.disable_adapter():
+        assert_same(policy.network.logprobs(ROWS), stock_logprobs(model, ROWS))
+    assert not calls and torch.equal(flat(policy.network.model.parameters()), before)
+
+
+@packing
+@given(st.integers(0, 1000), st.integers(-20, 20))
+def test_packing_loses_no_bit_of_any_weight(seed, exponent):
+    weight = torch.randn(200, 100, generator=torch.Generator().manual_seed(seed)).bfloat16().float() * 2.0**exponent
+    weight[3, 5] = 1.75 * 2.0 ** (exponent - 45)
+    packed = pack(weight, None)
+    assert packed.strays and torch.equal(packed.unscaled(torch.eye(100)) * packed.scale, weight.T)
+
+
+def test_layers_that_train_are_not_fused_and_neither_is_the_plain_path(tiny_model):
+    assert load(tiny_model, lora=False).network.fused == load(tiny_model, share=False).network.fused == []
+
+
+def test_the_self_check_drops_fused_layers_that_differ(tiny_model, monkeypatch):
+    compute = linears.FusedLinear.compute
+    monkeypatch.setattr(linears.FusedLinear, "compute", lambda *args: (1.1 * compute(*args)[0], []))
+    policy = load(tiny_model)
+    calls = watch_the_lora(policy)
+    assert_same(policy.network.logprobs(ROWS), stock_logprobs(stock(policy)[0], ROWS))
+    assert calls and not policy.network.fused
