@@ -220,3 +220,12 @@ def test_groups_that_always_tie_fail_the_run_with_the_likely_cure(cli, tied):
 def test_groups_that_tie_at_the_top_end_the_run_as_solved(cli, tied):
     result = cli.json("train", *tied(True))
     assert (result["ended"], result["steps"]) == ("solved", 3)
+
+
+def test_the_tokens_of_an_update_grow_in_proportion_to_the_turns(policy):
+    computed = []
+    for turns in (4, 40):
+        before = policy.network.tokens_computed
+        make_learner(policy).update(groups_of([[0, 1, 2, 3]], (9, 5), *[(5, 5)] * (turns - 1)), 1e-3, beta=0.1)
+        computed.append(policy.network.tokens_computed - before)
+    assert 9 < computed[1] / computed[0] < 11

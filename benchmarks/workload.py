@@ -1,0 +1,93 @@
+"""The work that both trainers are given, and the arithmetic that it cannot do without."""
+
+import random
+import time
+from dataclasses import dataclass
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUP, RANK, BETA, RATE = 8, 16, 0.04, 1e-5
+
+
+@dataclass(frozen=True)
+class Shape:
+    """In tokens. An observation includes the template's tokens around it."""
+
+    prompt: int
+    reply: int
+    groups: int
+    turns: int = 1
+    observation: int = 0
+
+    @property
+    def completion(self) -> int:
+        return self.turns * self.reply + (self.turns - 1) * self.observation
+
+
+SHAPES = {
+    "short-answers": Shape(256, 32, 2),
+    "long-context": Shape(1024, 64, 1),
+    "long-reasoning": Shape(64, 256, 1),
+    "agent": Shape(256, 32, 1, turns=4, observation=64),
+}
+
+
+def untied(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    return [random.Random(str(ids)).random() for ids in completion_ids]
+
+
+def between_replies(observation: str) -> str:
+    return f"<|im_end|>\n<|im_start|>user\n{observation}<|im_end|>\n<|im_start|>assistant\n"
+
+
+def texts(shape: Shape, steps: int) -> dict[str, list[str]]:
+    """Random words, so that replies part at once: the worst case for sharing prefixes."""
+    from transformers import AutoTokenizer
+
+    tokenizer, stream = AutoTokenizer.from_pretrained(MODEL), random.Random(0)
+    words = sorted(w[1:] for w in tokenizer.get_vocab() if w[0] == "Ġ" and w[1:].isascii() and w[1:].isalpha())
+
+    def as_prompt(text: str) -> str:
+        messages = [{"role": "user", "content": text}]
+        return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+
+    def made(count: int, tokens: int, framed: Any) -> list[str]:
+        found: list[str] = []
+        while len(found) < count:
+            text = " ".join(stream.choices(words, k=tokens - len(tokenizer.encode(framed("x"))) + 1))
+            found += [text] if len(tokenizer.encode(framed(text))) == tokens else []
+        return found
+
+    observations = made(64, shape.observation, between_replies) if shape.turns > 1 else []
+    return {"prompts": made(shape.groups * steps, shape.prompt, as_prompt), "observations": observations}
+
+
+def necessary_flops(shape: Shape) -> float:
+    """Each distinct token goes forward for sampling, the reference and the update, and backward once.
+
+    Only matrix products count. The base is frozen, so its backward pass costs one forward pass; LoRA's and
+    attention's cost two. Logits are needed only where a token is sampled.
+    """
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(MODEL)
+    width, inner, keys = config.hidden_size, config.intermediate_size, config.num_key_value_heads * config.head_dim
+    layer = [(width, width)] * 2 + [(width, keys)] * 2 + [(width, inner)] * 3
+    linear = sum(2 * a * b + 2 * RANK * (a + b) for a, b in layer) * 4
+    tokens = shape.prompt + GROUP * shape.completion
+    pairs = shape.prompt**2 / 2 + GROUP * shape.completion * (shape.prompt + shape.completion / 2)
+    head = 2 * width * config.vocab_size * 4 * GROUP * shape.turns * shape.reply
+    return float(shape.groups * (config.num_hidden_layers * (linear * tokens + 4 * width * pairs * 5) + head))
+
+
+def matmul_rate() -> float:
+    """FLOPs a second, at the best of 20 products of 2,048-square matrices."""
+    import torch
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    matrix, seconds = torch.randn(2048, 2048, device=device), []
+    for _ in range(20):
+        began = time.perf_counter()
+        float((matrix @ matrix)[0, 0])
+        seconds.append(time.perf_counter() - began)
+    return 2 * 2048**3 / min(seconds)
