@@ -1,14 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+BACKENDS := $(abspath $(VENV))/backends
 
-.PHONY: demo test lint install
+.PHONY: demo test test-backends lint install
 
 demo: install
 	$(BIN)/grpoctl demo $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 $(ARGS)
+
+# Slow: real vLLM and OpenEnv servers, and Unsloth's source.
+test-backends: $(VENV)/.dev $(BACKENDS)/.installed
+	VLLM_COMMAND=$(BACKENDS)/vllm/bin/vllm VLLM_CPU_KVCACHE_SPACE=2 UNSLOTH_WHEELS=$(BACKENDS)/unsloth \
+	OPENENV_PYTHON=$(BACKENDS)/openenv/bin/python $(BIN)/pytest -q -s tests/backends tests/envs/openenv $(ARGS)
+
+$(BACKENDS)/.installed: tests/backends/install
+	bash $< $(BACKENDS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .phases.checking import check
     from .phases.cleanup import gc
     from .phases.comparison import compare
+    from .phases.doctor import doctor
     from .phases.export import export
     from .phases.inspection import runs, show, sql
     from .phases.push import push
@@ -41,6 +42,7 @@ _MODULES = {
     "collect": "phases.running",
     "compare": "phases.comparison",
     "content_id": "core.seeds",
+    "doctor": "phases.doctor",
     "dpo": "phases.running",
     "evaluate": "phases.running",
     "export": "phases.export",
@@ -71,6 +73,7 @@ __all__ = [
     "collect",
     "compare",
     "content_id",
+    "doctor",
     "dpo",
     "evaluate",
     "export",

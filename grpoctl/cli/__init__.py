@@ -5,7 +5,24 @@ import sys
 
 import typer
 
-from . import check, collect, compare, demo, dpo, evaluate, export, gc, push, resume, runs, sft, show, sql, train
+from . import (
+    check,
+    collect,
+    compare,
+    demo,
+    doctor,
+    dpo,
+    evaluate,
+    export,
+    gc,
+    push,
+    resume,
+    runs,
+    sft,
+    show,
+    sql,
+    train,
+)
 
 app = typer.Typer(
     help="Train language models with GRPO in environments. Every episode is kept in one registry, $GRPOCTL_HOME.",
@@ -26,6 +43,7 @@ for command in (
     sql.sql,
     check.check,
     gc.gc,
+    doctor.doctor,
 ):
     app.command()(command)
 

@@ -40,6 +40,7 @@ MODEL = {
     "--model": Shared("model.name", str, "ID|DIR", "The base model."),
     "--adapter": Shared("model.adapter", str, "REF", "A run, RUN@STEP, a PEFT folder or a Hub id to start from."),
     "--chat-template": Shared("model.chat_template", str, "FILE", "Replaces the model's chat template."),
+    "--loader": Shared("model.loader", str, "transformers|unsloth", "What loads the weights."),
     "--trust-remote-code": Shared("model.trust_remote_code", bool, "", "Run code that comes with the model."),
 }
 PLAYING = {
@@ -52,6 +53,9 @@ PLAYING = {
     "--max-new-tokens": Shared("rollout.max_new_tokens", int, "N", "Tokens in a reply."),
     "--temperature": Shared("rollout.temperature", float, "T", "0 is greedy."),
     "--max-concurrency": Shared("rollout.max_concurrency", int, "N", "Episodes in play at once."),
+    "--sampler": Shared("sampler.kind", str, "local|vllm|sglang", "What samples the model's replies."),
+    "--server": Shared("sampler.servers", list[str], "URL", "A running vLLM or SGLang server. Repeatable."),
+    "--ray": Shared("ray.address", str, "ADDRESS", "Run environments and sandboxes on a Ray cluster."),
 }
 TRAINING = {
     "--steps": Shared("train.steps", int, "N", "Training steps."),

@@ -101,8 +101,9 @@ class ModelSettings(Section):
     trust_remote_code: bool = about(False, "Run code that comes with the model.")
     device: Literal["auto", "cpu", "cuda"] = about("auto", "`auto` is CUDA where there is a GPU.")
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = about("auto", "`auto` is fp32 on a CPU and bf16 on a GPU.")
+    loader: Literal["transformers", "unsloth"] = about("transformers", "`unsloth` needs a GPU and its extra.")
     load_in_4bit: bool = about(False, "Quantise the base to NF4 (QLoRA). Needs the `quant` extra.")
-    share_prefixes: bool = about(True, "Compute shared tokens once. Off, sampling and training take the plain path.")
+    share_prefixes: bool = about(True, "Off, sampling and training take the plain path, with no fast one.")
 
 
 class LoraSettings(Section):
@@ -134,6 +135,30 @@ class RolloutSettings(Section):
     retries: Natural = about(2, "Further tries after an environment or a reward function fails.")
     turn_timeout: Positive = about(900.0, "Seconds that the environment may take over one call, before it has failed.")
     episode_timeout: Positive | None = about(None, "Seconds after which an episode gets no further turn.")
+
+
+class SamplerSettings(Section):
+    kind: Literal["auto", "local", "vllm", "sglang"] = about(
+        "auto", "`auto` is vLLM where `servers` are given, or it is installed on a GPU and the base is not in 4 bits."
+    )
+    servers: list[str] = about([], "URLs of running servers. With none, grpoctl starts vLLM itself.")
+    command: str | None = about(None, "The `vllm` program to start. Unset: the one beside Python, or on the PATH.")
+    devices: list[Natural] = about([], "GPUs for the server alone. With none it shares, and sleeps during updates.")
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = about(
+        None, "The server's share of each GPU's memory. Unset: 0.9 of its own, 0.4 of a shared one."
+    )
+    tensor_parallel_size: Count = about(1, "GPUs over which the server splits the model.")
+    arguments: list[str] = about([], "Further arguments of `vllm serve`.")
+    timeout: Positive = about(1800.0, "Seconds that a server may take to start, or over one request.")
+    max_gap: Positive | None = about(
+        None, "How far a server's log-probs may lie from the learner's, on average. Unset: 0.1; 0.5 in 4 bits."
+    )
+
+
+class RaySettings(Section):
+    address: str | None = about(None, "A Ray cluster, on whose workers environments and sandboxes run.")
+    cpus: NonNegative = about(1.0, "CPUs that an episode reserves.")
+    resources: dict[str, float] = about({}, "Custom resources that an episode reserves, to pick its nodes.")
 
 
 class GrpoSettings(Section):
@@ -186,6 +211,7 @@ class TrainSettings(Section):
     micro_batch_tokens: Count | None = about(
         None, "Tokens in a forward pass. Unset: 640 on a CPU, 8,192 on a GPU, or 1.5 times the longest episode."
     )
+    sharding: Literal["ddp", "fsdp2"] = about("ddp", "With several processes: each holds the model, or a share of it.")
     from_run: str | None = about(None, "A run whose stored episodes are the first training data.")
     allow_off_policy: bool = about(False, "Let `train --from-run` use episodes that another policy played.")
 
@@ -229,6 +255,8 @@ class Settings(Section):
     model: ModelSettings = Field(default_factory=ModelSettings)
     lora: LoraSettings = Field(default_factory=LoraSettings)
     rollout: RolloutSettings = Field(default_factory=RolloutSettings)
+    sampler: SamplerSettings = Field(default_factory=SamplerSettings)
+    ray: RaySettings = Field(default_factory=RaySettings)
     grpo: GrpoSettings = Field(default_factory=GrpoSettings)
     curriculum: CurriculumSettings = Field(default_factory=CurriculumSettings)
     teacher: TeacherSettings = Field(default_factory=TeacherSettings)

@@ -5,12 +5,12 @@ import hashlib
 import importlib
 import math
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, cast
 
-from ..core.env import Env
+from ..core.env import Context, Env
 from ..core.errors import UsageError, unknown
 from .user_code import load, read_source, split_spec
 
@@ -38,6 +38,13 @@ def find_env(spec: str) -> type[Env]:
         if getattr(found, method, None) in (None, getattr(Env, method)):
             raise UsageError(f"{spec} has no {method} method. An environment needs reset(task) and step(reply).")
     return found if issubclass(found, Env) else _as_env(cast(Any, found))
+
+
+def instantiate(env_class: type[Env], arguments: Mapping[str, Any], context: Context) -> Env:
+    env = env_class.__new__(env_class)
+    env.context = context
+    env_class.__init__(env, **arguments)
+    return env
 
 
 def find_function(spec: str) -> Callable[..., Any]:

@@ -38,6 +38,19 @@ def micro_batches(examples: Sequence[Example], budget: int, shared: bool) -> lis
     return [*batches, current] if current else batches
 
 
+def dealt(examples: Sequence[Example], hands: int, shared: bool) -> list[list[Example]]:
+    """Whole groups for each of several processes: the one with most tokens first, to the process that has fewest."""
+    groups = [list(members) for _, members in groupby(examples, key=lambda example: example.group)]
+    costs = [Cost(shared).add(group) for group in groups]
+    result: list[list[Example]] = [[] for _ in range(hands)]
+    loads = [0] * hands
+    for cost, group in sorted(zip(costs, groups, strict=True), key=lambda pair: -pair[0]):
+        hand = loads.index(min(loads))
+        result[hand] += group
+        loads[hand] += cost
+    return result
+
+
 class Cost:
     """Counts the tokens of a forward pass: a tree's nodes, or padded rows."""
 

@@ -3,24 +3,34 @@
 import statistics
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from ..core.episode import Episode
+from ..core.errors import RunError
+from ..core.progress import log
 from ..core.settings import GrpoSettings, TeacherSettings, TrainSettings
 from ..models.policy import Policy
+from ..models.team import Team
 from . import losses
 from .advantages import advantages
-from .batches import Example, micro_batches
+from .batches import Cost, Example, dealt, micro_batches
 from .optimiser import Optimiser
+
+T = TypeVar("T")
 
 DEFAULT_TOKENS = {"cpu": 640, "cuda": 8192}
 NOTHING_FINISHED = (
     "No episode of a step finished, so grpo.mask_truncated_completions left nothing to train on. "
     "Raise --max-new-tokens or --max-turns."
+)
+OUT_OF_MEMORY = (
+    "The update ran out of memory. Resume with more of it, or start from this run with a lower "
+    "train.micro_batch_tokens or rollout.max_context, or with model.load_in_4bit."
 )
 
 
@@ -33,10 +43,12 @@ class Batch:
     weights: dict[Example, float] = field(default_factory=dict)
     old: dict[Example, Tensor] = field(default_factory=dict)
     reference: dict[Example, Tensor] = field(default_factory=dict)
+    others: set[Example] = field(default_factory=set)
     per_token: defaultdict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
 
     def needed(self, examples: Sequence[Example]) -> list[Example]:
         """Without a KL term, an advantage of 0 gives a gradient of exactly 0, so it need not be computed."""
+        examples = [example for example in examples if example not in self.others]
         return [e for e in examples if e.sampled and (e.advantage > 0 if e.taught else e.advantage or self.beta)]
 
     def needed_own(self, examples: Sequence[Example]) -> list[Example]:
@@ -45,7 +57,10 @@ class Batch:
 
 
 class Learner:
-    """`temperature` is the sampler's. `max_length` is the most tokens an episode can have, `dr_grpo`'s divisor."""
+    """`temperature` is the sampler's. `max_length` is the most tokens an episode can have, `dr_grpo`'s divisor.
+
+    Each process of a `team` is given the same groups, and computes its share of them.
+    """
 
     def __init__(
         self,
@@ -55,11 +70,13 @@ class Learner:
         temperature: float,
         max_length: int,
         teacher: TeacherSettings | None = None,
+        team: Team | None = None,
     ) -> None:
-        self._teacher = teacher or TeacherSettings()
+        self._teacher, self._team = teacher or TeacherSettings(), team or Team()
+        self._checkpointing = train.gradient_checkpointing
         self.policy, self._grpo, self._budget = policy, grpo, train.micro_batch_tokens
         self._temperature, self._max_length = temperature, max_length
-        self.optimiser = Optimiser(policy, train)
+        self.optimiser = Optimiser(policy, train, team)
         if train.gradient_checkpointing:
             policy.enable_gradient_checkpointing()
 
@@ -74,10 +91,7 @@ class Learner:
         """Learn from the groups and give the metrics. `off_policy`: other weights than these played them."""
         torch.manual_seed(seed)  # For LoRA dropout.
         batch = self.prepare(groups, beta, off_policy)
-        places = sorted({example.group for example in batch.examples})
-        shares = [places[index :: self._grpo.mini_batches] for index in range(self._grpo.mini_batches)]
-        mini_batches = [[example for example in batch.examples if example.group in share] for share in shares]
-        mini_batches = [examples for examples in mini_batches if any(example.sampled for example in examples)]
+        mini_batches = self._mini_batches(batch)
         if not off_policy:  # The first update reads its own from the pass that it makes anyway.
             with torch.no_grad():
                 batch.old |= self._logprobs(batch.needed_own([e for later in mini_batches[1:] for e in later]))
@@ -90,13 +104,15 @@ class Learner:
             warnings.warn("An update was skipped, because its gradient was not finite (skipped_updates).", stacklevel=1)
         if batch.examples and not results and self._grpo.mask_truncated_completions:
             warnings.warn(NOTHING_FINISHED, stacklevel=1)
+        sums = {name: (float(torch.cat(v).float().sum()), sum(map(len, v))) for name, v in batch.per_token.items()}
+        measured = self._team.gather(sums)
         return {
             "loss": statistics.fmean([loss for loss, _ in applied] or [0.0]),
             "grad_norm": statistics.fmean([norm for _, norm in applied] or [0.0]),
             "updates": len(applied),
             "skipped_updates": len(results) - len(applied),
-            "groups_dropped": len(groups) - len(places),
-            **{name: float(torch.cat(values).float().mean()) for name, values in batch.per_token.items()},
+            "groups_dropped": len(groups) - len({example.group for example in batch.examples}),
+            **{name: _mean([own[name] for own in measured if name in own]) for own in measured for name in own},
         }
 
     def prepare(self, groups: Sequence[Sequence[Episode]], beta: float, off_policy: bool = False) -> Batch:
@@ -119,6 +135,9 @@ class Learner:
         lengths, updates = [len(e.sampled) for e in batch.examples], min(self._grpo.mini_batches, len(scored))
         weights = losses.token_weights(lengths, self._grpo.loss_type, self._max_length, updates)
         batch.weights = dict(zip(batch.examples, weights, strict=True))
+        for examples in self._mini_batches(batch) if self._team.size > 1 else []:
+            hands = dealt(batch.needed(examples), self._team.size, self.policy.network.shares_prefixes)
+            batch.others |= set(examples) - set(hands[self._team.rank])
         if off_policy:
             batch.old = {example: self._sampled(example) for example in batch.examples}
         if beta:
@@ -128,14 +147,18 @@ class Learner:
 
     def accumulate(self, batch: Batch, examples: Sequence[Example]) -> float:
         """Add one update's gradient to the parameters, a micro-batch at a time, and give its loss."""
+        needed = batch.needed(examples)
+        return sum(self._team.gather(self._fitting(needed, lambda parts: self._backward(batch, parts))))
+
+    def _backward(self, batch: Batch, micro_batches: list[list[Example]]) -> float:
         total = 0.0
         with self.policy.training():
-            for micro_batch in self._micro_batches(batch.needed(examples)):
+            for micro_batch in micro_batches:
                 terms = [
                     self._token_losses(batch, example, logprobs).sum() * batch.weights[example]
                     for example, logprobs in self._forward(micro_batch).items()
                 ]
-                loss = torch.stack(terms).sum()
+                loss = torch.stack(terms).sum() if terms else self.policy.network.idle()
                 self.optimiser.backward(loss)
                 total += loss.item()
         return total
@@ -164,11 +187,47 @@ class Learner:
         return torch.tensor(example.sampled, device=self.policy.network.device)
 
     def _logprobs(self, examples: Sequence[Example]) -> dict[Example, Tensor]:
-        return {key: value for part in self._micro_batches(examples) for key, value in self._forward(part).items()}
+        def forward(parts: list[list[Example]]) -> dict[Example, Tensor]:
+            for _ in range(parts.count([])):
+                self.policy.network.idle()
+            return {key: value for part in parts for key, value in self._forward(part).items()}
+
+        return self._fitting(examples, forward)
 
     def _forward(self, examples: Sequence[Example]) -> dict[Example, Tensor]:
+        if not examples:
+            return {}
         values = self.policy.network.logprobs([row for example in examples for row in example.rows], self._temperature)
         return dict(zip(examples, values.split([len(example.sampled) for example in examples]), strict=True))
+
+    def _mini_batches(self, batch: Batch) -> list[list[Example]]:
+        places = sorted({example.group for example in batch.examples})
+        shares = [places[index :: self._grpo.mini_batches] for index in range(self._grpo.mini_batches)]
+        mini_batches = [[example for example in batch.examples if example.group in share] for share in shares]
+        return [examples for examples in mini_batches if any(example.sampled for example in examples)]
+
+    def _fitting(self, examples: Sequence[Example], work: Callable[[list[list[Example]]], T]) -> T:
+        """Do `work` on the micro-batches. If memory runs out, start again with smaller ones, and keep to those."""
+        network = self.policy.network
+        while True:
+            parts = self._micro_batches(examples)
+            if network.sharded:  # Every process takes part in every pass.
+                parts += [[]] * (max(self._team.gather(len(parts))) - len(parts))
+            try:
+                return work(parts)
+            except torch.OutOfMemoryError:
+                pass  # Outside this block the traceback, and the tensors that it holds, are freed.
+            self.optimiser.forget_gradient()
+            costs = [Cost(network.shares_prefixes).add(part) for part in parts if len(part) > 1]
+            if network.sharded or (self._checkpointing and not costs):
+                raise RunError(OUT_OF_MEMORY)
+            if costs:
+                self._budget = max(1, max(costs) // 2)
+                log.warning(f"Out of memory. Going on with micro-batches of {self._budget} tokens.")
+            else:
+                self._checkpointing = True
+                self.policy.enable_gradient_checkpointing()
+                log.warning("Out of memory on a single episode. Going on with gradient checkpointing.")
 
     def _micro_batches(self, examples: Sequence[Example]) -> list[list[Example]]:
         network = self.policy.network
@@ -176,3 +235,7 @@ class Learner:
         longest = max((len(ids) for example in examples for ids, _ in example.rows), default=0)
         budget = self._budget or max(DEFAULT_TOKENS[network.device.type], int(1.5 * longest))
         return micro_batches(examples, budget, network.shares_prefixes)
+
+
+def _mean(sums: Sequence[tuple[float, int]]) -> float:
+    return sum(total for total, _ in sums) / sum(count for _, count in sums)

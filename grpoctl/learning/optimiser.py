@@ -1,5 +1,6 @@
 """AdamW with clipping and loss scaling, whose state is plain tensors."""
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -7,18 +8,22 @@ from torch import Tensor
 
 from ..core.settings import TrainSettings
 from ..models.policy import Policy
+from ..models.sharding import is_sharded, joined, own_part, share_of
+from ..models.team import Team
 
-MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimiser:
-    def __init__(self, policy: Policy, settings: TrainSettings) -> None:
-        self._policy, self._max_norm = policy, settings.max_grad_norm
-        self._parameters = list(policy.trainable.values())
+    """It works on this process's part of each weight, which without sharding is all of it."""
+
+    def __init__(self, policy: Policy, settings: TrainSettings, team: Team | None = None) -> None:
+        self._policy, self._max_norm, self._team = policy, settings.max_grad_norm, team or Team()
+        self._parts = {name: own_part(parameter) for name, parameter in policy.trainable.items()}
         self._adamw = torch.optim.AdamW(
             [
-                {"params": [p for p in self._parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
-                {"params": [p for p in self._parameters if p.ndim <= 1], "weight_decay": 0.0},
+                {"params": [p for p in self._parts.values() if p.ndim > 1], "weight_decay": settings.weight_decay},
+                {"params": [p for p in self._parts.values() if p.ndim <= 1], "weight_decay": 0.0},
             ],
             betas=(settings.adam_beta1, settings.adam_beta2),
             eps=settings.adam_epsilon,
@@ -30,31 +35,42 @@ class Optimiser:
     def backward(self, loss: Tensor) -> None:
         (loss * self._loss_scale).backward()
 
+    def forget_gradient(self) -> None:
+        for name, parameter in self._policy.trainable.items():
+            parameter.grad = self._parts[name].grad = None
+
     def step(self, learning_rate: float) -> float | None:
         """Apply the gradient and give its norm. None: it was not finite, and nothing was changed."""
-        gradients = []
-        for parameter in self._parameters:
+        whole: list[Tensor] = []
+        shares: list[Tensor] = []
+        for name, parameter in self._policy.trainable.items():
             # Where every group was skipped the gradient is 0, not absent: momentum and decay go on.
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            gradients.append(parameter.grad)
-        norm = float(torch.nn.utils.get_total_norm(gradients)) / self._loss_scale
-        if finite := norm < float("inf"):
+            part = self._parts[name]
+            part.grad = torch.zeros_like(part) if parameter.grad is None else own_part(parameter.grad).contiguous()
+            (shares if is_sharded(parameter) else whole).append(part.grad)
+        self._team.add_up(whole)  # FSDP2 has added up the shares already.
+        norms = [_norm(whole), *(self._team.gather(_norm(shares)) if shares else [])]
+        norm = math.hypot(*norms) / self._loss_scale
+        if finite := norm < math.inf:
             clip = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
-            torch._foreach_mul_(gradients, clip / self._loss_scale)
+            torch._foreach_mul_(whole + shares, clip / self._loss_scale)
             for group in self._adamw.param_groups:
                 group["lr"] = learning_rate
             self._adamw.step()
+            self._policy.changed()
         else:
             self._loss_scale = max(1.0, self._loss_scale / 2)
-        self._adamw.zero_grad()
+        self.forget_gradient()
         return norm if finite else None
 
     def state(self) -> dict[str, Tensor]:
-        """What trains and its moments, by name."""
+        """What trains and its moments, by name and whole, so that any number of processes can go on from it."""
         tensors = {"loss_scale": torch.tensor(self._loss_scale)}
         for name, parameter in self._policy.trainable.items():
-            tensors[name] = parameter.detach()
-            tensors |= {f"{name}/{key}": value for key, value in self._adamw.state.get(parameter, {}).items()}
+            tensors[name] = joined(self._parts[name], parameter)
+            if kept := self._adamw.state.get(self._parts[name]):
+                tensors[f"{name}/step"] = kept["step"]
+                tensors |= {f"{name}/{key}": joined(kept[key], parameter) for key in MOMENTS}
         return tensors
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
@@ -62,6 +78,10 @@ class Optimiser:
         self._loss_scale = float(tensors["loss_scale"])
         for name, parameter in self._policy.trainable.items():
             if f"{name}/step" in tensors:
-                self._adamw.state[parameter] = {
-                    key: tensors[f"{name}/{key}"].to(parameter.device, copy=True) for key in MOMENTS
-                }
+                kept = {key: share_of(tensors[f"{name}/{key}"], parameter) for key in MOMENTS}
+                kept["step"], part = tensors[f"{name}/step"], self._parts[name]
+                self._adamw.state[part] = {key: value.to(part.device, copy=True) for key, value in kept.items()}
+
+
+def _norm(tensors: list[Tensor]) -> float:
+    return float(torch.nn.utils.get_total_norm(tensors))

@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from .flex import FlexTree
 from .tree import Block, PrefixTree
 
 IMPLEMENTATION = "grpoctl_prefix_tree"
@@ -41,15 +42,18 @@ class Growth:
     tree: PrefixTree
     start: int = 0
     store: NodeStore | None = None
+    flex: FlexTree | None = None
     blocks: list[Block] = field(init=False)
     _on_device: list[tuple[slice | Tensor, Tensor | None]] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
-        self.blocks = self.tree.take_blocks()
+        self.blocks = [] if self.flex else self.tree.take_blocks()
         self.size = len(self.tree) - self.start
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> list[Tensor]:
         """Tensors [1, heads, nodes, width] in, one [1, queries, heads, width] for each block out."""
+        if self.flex:
+            return [self.flex.attend(query, key, value, scale).transpose(1, 2)]
         if self.store is not None:
             key = self.store.append((layer, "key"), self.start, key)
             value = self.store.append((layer, "value"), self.start, value)

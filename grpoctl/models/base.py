@@ -12,6 +12,7 @@ from huggingface_hub import try_to_load_from_cache
 from ..core.errors import UsageError, import_extra
 from ..core.progress import log
 from ..core.settings import ModelSettings
+from .unsloth_loader import load_with_unsloth
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 TEMPLATE_FILE = "chat_template.jinja"
@@ -64,6 +65,10 @@ def describe_base(settings: ModelSettings) -> Base:
 
 def load_weights(base: Base, settings: ModelSettings, folder: Path | None = None, train_all: bool = False) -> Any:
     """The base, or the fully trained copy of it in `folder`. Weights that will all train are held in fp32."""
+    if settings.loader == "unsloth":
+        source = (str(folder), None) if folder else (base.name, base.revision)
+        model = load_with_unsloth(*source, settings, DTYPES[settings.dtype], base.context_limit, train_all)
+        return model.eval().requires_grad_(False)
     options: dict[str, Any] = {"dtype": torch.float32 if train_all else DTYPES[settings.dtype]}
     if settings.load_in_4bit:
         import_extra("bitsandbytes", "quant")

@@ -24,6 +24,7 @@ def merge(settings: ModelSettings, adapter: Path, folder: Path, rows: Sequence[R
             "device": "cuda" if settings.device == "cuda" and torch.cuda.is_available() else "cpu",
             "chat_template": str(template) if template.exists() else None,
             "share_prefixes": False,
+            "loader": "transformers",
         }
     )
     base = describe_base(settings)

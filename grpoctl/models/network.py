@@ -1,6 +1,6 @@
 """A loaded language model's forward passes: over prefix trees where that proves right, else row by row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
@@ -10,9 +10,12 @@ from torch import Tensor
 from ..core.errors import UsageError
 from ..core.progress import log
 from .attention import IMPLEMENTATION, Growth
+from .flex import FlexTree
 from .linears import FusedLinear, fuse, unfuse
 from .logprobs import chosen_logprobs
 from .tree import PrefixTree
+
+FLEX_FROM = 2048
 
 Row = tuple[Sequence[int], Sequence[int]]
 """Token ids, and the positions in them whose log-probs are wanted."""
@@ -21,8 +24,10 @@ Row = tuple[Sequence[int], Sequence[int]]
 class Network:
     """`model` is the transformers model, with any adapters injected. `dtype` is the precision to compute in."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, share_prefixes: bool = True) -> None:
-        self.model = model
+    def __init__(self, model: Any, dtype: torch.dtype, share_prefixes: bool = True, sharded: bool = False) -> None:
+        self.model, self.sharded = model, sharded
+        self.on_forward: Callable[[], object] = lambda: None
+        self.flex_from: int | None = None
         self.dtype = dtype
         self.device: torch.device = model.device
         self.config = model.config.get_text_config()
@@ -33,7 +38,9 @@ class Network:
             log.info(f"Prefixes are not shared, because {obstacle}. Taking the plain path.")
         self.shares_prefixes = share_prefixes and not obstacle
         plain_cpu = self.device.type == "cpu" and dtype == model.dtype == torch.float32
-        self.fused = self._try_fusing() if share_prefixes and plain_cpu else []
+        self.fused = self._try_fusing() if share_prefixes and plain_cpu and not sharded else []
+        if self.shares_prefixes and self.device.type == "cuda":
+            self.flex_from = FLEX_FROM if self._flex_agrees() else None
 
     def precision(self) -> AbstractContextManager[Any]:
         # Only weights that all train are held in fp32 and computed in less. The cast cache would outlive a swap.
@@ -56,8 +63,13 @@ class Network:
 
     def forward(self, ids: Tensor, **inputs: Any) -> Any:
         self.tokens_computed += ids.numel()
+        self.on_forward()
         with self.precision():
             return self.model.base_model(input_ids=ids, **inputs)
+
+    def idle(self) -> Tensor:
+        """A pass whose result is 0, by which a process with no work keeps in step with others that need its shares."""
+        return self.logprobs([([0, 0, 0], [2])]).sum() * 0
 
     def grow(self, growths: Sequence[Growth]) -> Tensor:
         """The hidden states [nodes, width] of the trees' new nodes, from one forward pass."""
@@ -87,7 +99,8 @@ class Network:
         paths: list[list[int]] = [[] for _ in rows]
         for path, (ids, _) in zip(paths, rows, strict=True):
             tree.extend(path, ids[:-1])
-        return self.grow([Growth(tree)]), paths
+        flex = self.flex_from is not None and len(tree) >= self.flex_from
+        return self.grow([Growth(tree, flex=FlexTree(tree, self.device) if flex else None)]), paths
 
     def _padded(self, rows: Sequence[Row]) -> tuple[Tensor, Sequence[Sequence[int]]]:
         # Padding on the right needs no mask: no causal layer, recurrent ones included, looks ahead.
@@ -115,6 +128,18 @@ class Network:
             )
         if not self._agree(self.logits(self.forward(ids, use_cache=False).last_hidden_state), stock):
             raise UsageError(f"{type(self.model).__name__} computes its logits in a way that grpoctl cannot follow.")
+
+    @torch.no_grad()
+    def _flex_agrees(self) -> bool:
+        rows: list[Row] = [(ids * 10, []) for ids in self._probe()]
+        blockwise, self.flex_from = self._packed(rows)[0], 0
+        try:
+            agrees = self._agree(self._packed(rows)[0], blockwise)
+        except Exception:  # It needs a compiler, and has limits on heads and devices.
+            agrees = False
+        if not agrees:
+            log.info("FlexAttention does not work here, so long episodes will take more memory.")
+        return agrees
 
     @torch.no_grad()
     def _try_fusing(self) -> list[FusedLinear]:

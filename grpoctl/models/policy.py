@@ -1,5 +1,6 @@
 """The policy: a base model with its adapters, what of it trains, and the frozen reference that it started as."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,10 +15,16 @@ from ..core.settings import LoraSettings, ModelSettings
 from .adapters import attach, save_adapter
 from .base import DTYPES, TEMPLATE_FILE, Base, load_weights
 from .network import Network
+from .sharding import joined, own_part, shard, share_of
+
+_versions = itertools.count()
 
 
 class Policy:
-    """`start` is a folder with an adapter or with all weights. `lora` says what trains; None is for playing only."""
+    """`start` is a folder with an adapter or with all weights. `lora` says what trains; None is for playing only.
+
+    With `shards` above 1, each of that many processes holds a share of the layers, and all must act together.
+    """
 
     def __init__(
         self,
@@ -26,25 +33,44 @@ class Policy:
         start: Path | None = None,
         lora: LoraSettings | None = None,
         seed: int = 0,
+        shards: int = 1,
     ) -> None:
         self.base, self._own_template = base, bool(settings.chat_template)
         adapter = start if start and (start / "adapter_config.json").exists() else None
         if adapter and not self._own_template:
             _mind_template(base, adapter / TEMPLATE_FILE)
         train_all = lora is not None and not lora.enabled
-        model = load_weights(base, settings, None if adapter else start, train_all)
+        loading = settings.model_copy(update={"device": "cpu"}) if shards > 1 else settings
+        model = load_weights(base, loading, None if adapter else start, train_all)
         torch.manual_seed(seed)
         self.peft: Any = None
         if train_all:
             model.requires_grad_(True)
         elif adapter or lora:
             self.peft = attach(model, adapter, lora).eval()
-        self.network = Network(model, DTYPES[settings.dtype], settings.share_prefixes)
+        if shards > 1:
+            shard(model, settings.device, shards)
+        self.network = Network(model, DTYPES[settings.dtype], settings.share_prefixes, sharded=shards > 1)
+        self.is_base = start is None and lora is None
+        self.version = next(_versions)
+        self._checkpoints_itself = settings.loader == "unsloth"
         self.trainable: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._starts_as_base = self.peft is not None and adapter is None
-        self._start = {name: p.detach().to("cpu", copy=True) for name, p in self.trainable.items()}
+        self._start = {name: own_part(p).to("cpu", copy=True) for name, p in self.trainable.items()}
+
+    @property
+    def rank(self) -> int:
+        """Of the one adapter that `save` writes. 0 without an adapter."""
+        configs = self.peft.peft_config.values() if self.peft is not None else []
+        return sum(max([config.r, *(config.rank_pattern or {}).values()]) for config in configs)
+
+    def changed(self) -> None:
+        """Give the weights a new `version`, which no other weights in this process have had."""
+        self.version = next(_versions)
 
     def enable_gradient_checkpointing(self) -> None:
+        if self._checkpoints_itself:
+            return
         model = self.network.model
         enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)  # Its new name.
         enable({"use_reentrant": False})
@@ -69,29 +95,38 @@ class Policy:
 
     @contextmanager
     def _as_at_start(self) -> Iterator[None]:
-        current = {name: parameter.data for name, parameter in self.trainable.items()}
+        current = {name: own_part(parameter).to("cpu", copy=True) for name, parameter in self.trainable.items()}
         try:
-            for name, parameter in self.trainable.items():
-                parameter.data = self._start[name].to(parameter.device)
+            self._overwrite(self._start)
             yield
         finally:
-            for name, parameter in self.trainable.items():
-                parameter.data = current[name]
+            self._overwrite(current)
 
-    @torch.no_grad()
+    def _overwrite(self, parts: Mapping[str, Tensor]) -> None:
+        for name, parameter in self.trainable.items():
+            own_part(parameter).copy_(parts[name])
+
     def assign(self, weights: Mapping[str, Tensor] | None = None) -> None:
         """Overwrite what trains, by default with its starting values."""
-        for name, parameter in self.trainable.items():
-            parameter.copy_((self._start if weights is None else weights)[name])
+        self._overwrite({n: share_of(weights[n], p) for n, p in self.trainable.items()} if weights else self._start)
+        self.changed()
 
-    def save(self, folder: Path) -> None:
-        """Write one adapter for stock PEFT or, where all weights train, a model for stock transformers."""
+    def save(self, folder: Path | None) -> None:
+        """Write one adapter for stock PEFT or, where all weights train, a model for stock transformers.
+
+        Processes that only lend their shares pass None.
+        """
+        whole = None
+        if self.peft is None and self.network.sharded:
+            whole = {name: joined(own_part(p), p) for name, p in self.network.model.state_dict().items()}
+        if folder is None:
+            return
         if self.peft is not None:
             save_adapter(self.peft, self.base, folder)
             if self._own_template:
                 (folder / TEMPLATE_FILE).write_text(self.base.tokenizer.chat_template, encoding="utf-8")
         else:
-            self.network.model.save_pretrained(folder)
+            self.network.model.save_pretrained(folder, state_dict=whole)
             self.base.tokenizer.save_pretrained(folder)
 
 

@@ -64,6 +64,19 @@ class PrefixTree:
             self.depths.append(len(path))
             path.append(node)
 
+    def walk(self) -> tuple[list[int], list[int]]:
+        """When a depth-first walk enters each node, and when it has left all below it."""
+        parents = [parent for parent, _ in self._children]  # In the order of the nodes.
+        sizes = [1] * (len(self) + 1)  # The last place is for the root, -1.
+        for node in reversed(range(len(self))):
+            sizes[parents[node]] += sizes[node]
+        enter, free = [], [0] * (len(self) + 1)
+        for node, parent in enumerate(parents):
+            enter.append(free[parent])
+            free[parent] += sizes[node]
+            free[node] = enter[node] + 1
+        return enter, [time + size for time, size in zip(enter, sizes, strict=False)]
+
     def take_blocks(self) -> list[Block]:
         """The attention of the nodes added since the last call, in their order."""
         runs: list[list[Branch]] = []

@@ -17,6 +17,7 @@ from ..registry.home import Home
 from ..registry.runs import TRAINING_KINDS, Run, all_runs
 from .references import Reference, resolve
 from .remote import settled_judge
+from .sampling import settled_sampler
 
 DEFAULT_MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": "Qwen/Qwen2.5-1.5B-Instruct"}
 WARM_STARTS = ("sft", "dpo")
@@ -30,6 +31,7 @@ NEVER_INHERITED = (
     "train.allow_off_policy",
     "teacher",
 )
+MACHINERY = ("sampler", "ray", "model.loader", "train.sharding")
 # Giving one of these sets the others aside, where they come from a layer below.
 RIVALS = (
     ("train.steps", "train.num_train_epochs"),
@@ -141,7 +143,7 @@ def _reads_files(layer: Layer) -> bool:
 def _inherited(run: Run | None, kind: str) -> Layer:
     if run is None:
         return {}
-    layer = without(flatten(run.settings), *NEVER_INHERITED, "run.report_to", "warm_start")
+    layer = without(flatten(run.settings), *NEVER_INHERITED, *MACHINERY, "run.report_to", "warm_start")
     if not has_tasks(run.settings):
         layer = without(layer, *ENVIRONMENT, "rollout", "eval")
     if run.kind in WARM_STARTS:  # These describe how its examples were collected, perhaps one to a task.
@@ -178,6 +180,9 @@ def _decided(settings: Settings, kind: str, start: Reference, device: str) -> La
     """The settings whose defaults depend on others."""
     layer: Layer = {"model.device": device, "model.adapter": start.exact, **_model(settings, start, device)}
     layer |= settled_judge(settings) | ({} if kind == "train" else {"teacher.policy": None})
+    layer |= settled_sampler(settings, device)
+    if settings.model.loader == "unsloth" and device == "cpu":
+        raise UsageError("Unsloth needs a GPU, and this run is on a CPU. Use --loader transformers.")
     if settings.model.dtype == "auto":
         layer["model.dtype"] = "fp32" if device == "cpu" else _gpu_dtype()
     if kind in TRAINING_KINDS:

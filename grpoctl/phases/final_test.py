@@ -22,7 +22,7 @@ def final_test(session: Session, tasks: Sequence[Task]) -> Result:
     assert shipped is not None and shipped.step is not None and session.policy is not None
     result: Result = {"checkpoint": shipped.step, "adapter": shipped.path.relative_to(home.path).as_posix()}
     if tasks:
-        session.policy.assign()
+        session.rewind()
         result["start"] = _test(session, tasks, 0, "Testing the start")
         session.load(shipped.path)  # From its files, so that the figures are those of what ships.
         result["test"] = _test(session, tasks, shipped.step, f"Testing step {shipped.step}")

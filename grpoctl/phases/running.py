@@ -14,6 +14,7 @@ from ..registry.runs import TRAINING_KINDS, Run, get_run, update_run
 from .configuration import Asked, configure
 from .evaluation import run_collect, run_eval
 from .inspection import with_full_paths
+from .launch import take_part
 from .lifecycle import begin, carry_on
 from .session import Result, Session, Work
 
@@ -71,6 +72,7 @@ def _phase(public_name: str, kind: str, summary: str) -> Phase:
         config: str | Path | None = None,
         on_progress: OnProgress | None = None,
     ) -> Result:
+        take_part()
         with open_home(create=True) as home:
             resolved, start = configure(home, kind, Asked(settings or {}, recipe, config), DEFAULTS.get(kind))
             return with_full_paths(home, begin(home, kind, name, resolved, start, _work, on_progress))
@@ -94,6 +96,7 @@ dpo = _phase("dpo", "dpo", "Learn preferences from the groups of `train.from_run
 
 def resume(run: str, *, steps: int | None = None, on_progress: OnProgress | None = None) -> Result:
     """Do whatever the run still owes, with its stored settings. `steps` is a training run's new total."""
+    take_part()
     with open_home() as home:
         stored = get_run(home, run)
         if steps is not None and stored.kind not in TRAINING_KINDS:

@@ -1,11 +1,10 @@
 """Saving a training run's checkpoints and states, and finding the state to go on from."""
 
-import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 from torch import Tensor
 
 from ..core.errors import RunError
@@ -13,25 +12,24 @@ from ..core.progress import log
 from ..registry.files import stored_files, storing
 from .checkpoints import checkpoint_name, prune, state_name
 from .session import Session
+from .states import write_state
 
 
 def save(session: Session, step: int, tensors: Mapping[str, Tensor], position: Mapping[str, Any]) -> None:
     """The policy as a checkpoint, then `tensors` and `position` as the state, which marks the save as complete."""
-    assert session.policy is not None
     home, run = session.home, session.run
     try:
         with storing(home, run.name, "checkpoint", checkpoint_name(step), step) as folder:
             folder.mkdir()
-            session.policy.save(folder)
+            session.save(folder)
         with storing(home, run.name, "state", state_name(step), step) as file:
-            on_cpu = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-            save_file(on_cpu, file, metadata={"position": json.dumps(position)})
+            write_state(file, tensors, position)
     except SafetensorError as error:
         raise RunError(f"Could not write the checkpoint of step {step}: {error}") from error
     prune(home, run)
 
 
-def latest_state(session: Session) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
+def latest_state(session: Session) -> Path | None:
     """The last state before anything damaged. Going on from there makes the damaged files again."""
     checkpoints = stored_files(session.home, session.run.name, "checkpoint")
     states = stored_files(session.home, session.run.name, "state")
@@ -42,8 +40,4 @@ def latest_state(session: Session) -> tuple[dict[str, Tensor], dict[str, Any]] |
         log.warning(
             f"The {stored.kind} of step {stored.step} is damaged. Going on from {origin}, with stored episodes."
         )
-    if not usable:
-        return None
-    with safe_open(usable[-1].path, "pt") as file:
-        names = file.keys()
-        return {name: file.get_tensor(name) for name in names}, json.loads(file.metadata()["position"])
+    return usable[-1].path if usable else None

@@ -1,6 +1,5 @@
 """A process's work on one run, whether it begins the run or resumes it."""
 
-import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ..core.episode import Episode
 from ..core.errors import RunError, UsageError
 from ..core.layers import Layer, build, changed, flatten
-from ..core.progress import OnProgress, Progress
+from ..core.progress import OnProgress, Progress, log
 from ..core.seeds import content_id
 from ..core.settings import RolloutSettings
 from ..core.task import Split, Task
@@ -24,15 +23,18 @@ from ..rollout.endpoint import Endpoint, api_model
 from ..rollout.engine import Engine
 from ..rollout.passes import Grading, Group, Pass
 from ..rollout.players import Model, Script, find_script
-from ..rollout.sampler import Decoding
+from ..rollout.sampler import Decoding, Sampler
+from .launch import launched
 from .provenance import refuse_changes
 from .references import Reference
+from .sampling import local_sampler, server_sampler
 from .world import World
 
 if TYPE_CHECKING:
     from ..models.base import Base
     from ..models.policy import Policy
     from ..rollout.chat import Chat
+    from .replica import Replica
 
 Result = dict[str, Any]
 Work = Callable[["Session"], Result]
@@ -97,6 +99,10 @@ class Session:
     @cached_property
     def base(self) -> "Base":
         self.report("Loading", 0, 1)
+        if self.settings.model.loader == "unsloth":
+            from ..models.unsloth_loader import import_unsloth
+
+            import_unsloth()
         from ..models.base import describe_base
 
         base = describe_base(self.settings.model)
@@ -108,6 +114,16 @@ class Session:
     def chat(self) -> "Chat":
         return open_chat(self.base, self.settings.rollout)
 
+    @cached_property
+    def replica(self) -> "Replica":
+        """Only GRPO shares its work with other processes."""
+        from ..models.team import Team
+        from .replica import Replica, launched_replica
+
+        if launched() and self.run.kind != "train":
+            log.warning(f"{self.run.kind} runs in one process, so the others are idle.")
+        return launched_replica() if launched() and self.run.kind == "train" else Replica(Team())
+
     def playable(self, split: Split, tasks: Sequence[Task]) -> list[Task]:
         """The tasks that can be played, which must be the same ones whenever the run is resumed."""
         self.world.require_reward()
@@ -117,16 +133,18 @@ class Session:
 
     def load(self, folder: Path | None, trainable: bool = False) -> "Policy":
         """Make the weights in `folder`, on the base, the policy that plays from now on."""
-        base, settings = self.base, self.settings
+        self.policy, _ = None, self.base  # Reading the base settles its revision.
         self.report("Loading", 0, 1)
-        from ..models.policy import Policy
-
-        if self.policy is not None:
-            self.policy = None
-            gc.collect()
-        self.policy = Policy(base, settings.model, folder, settings.lora if trainable else None, settings.run.seed)
+        self.policy = self.replica.everywhere(type(self.replica).load, self.settings, folder, trainable)
         self.report("Loading", 1, 1)
         return self.policy
+
+    def rewind(self) -> None:
+        """Make the policy what it was when it was loaded."""
+        self.replica.everywhere(type(self.replica).rewind)
+
+    def save(self, folder: Path) -> None:
+        self.replica.everywhere(type(self.replica).save, folder)
 
     def play(
         self, groups: Sequence[Group], step: int, split: Split, temperature: float, stage: str, vital: bool = True
@@ -168,11 +186,15 @@ class Session:
         settings = self.settings.rollout
         if settings.policy:
             return self._script(settings.policy, temperature)
-        from ..rollout.row_sampler import RowSampler
-        from ..rollout.tree_sampler import TreeSampler
-
-        network = (self.policy or self.load(self.start.folder)).network
         stop_ids = frozenset() if settings.ignore_eos else self.chat.stop_ids
         decoding = Decoding(temperature, settings.top_p, settings.top_k, stop_ids)
-        sampler = TreeSampler(network) if network.shares_prefixes else RowSampler(network)
+        sampler = local_sampler(self._loaded()) if self.settings.sampler.kind == "local" else self._servers
         return Model(self.chat, sampler, decoding, settings.max_new_tokens)
+
+    def _loaded(self) -> "Policy":
+        return self.policy or self.load(self.start.folder)
+
+    @cached_property
+    def _servers(self) -> Sampler:
+        folder, context = self.home.folder(self.run.name), self.chat.max_context
+        return server_sampler(self._held, self.settings, folder, context, self._loaded, self.save)

@@ -71,6 +71,8 @@ def check_grpo(settings: Settings) -> None:
         raise UsageError(f"Training plays the train split; {settings.rollout.split} is held out. Drop --split.")
     if grpo.mini_batches > settings.train.groups_per_step:
         raise UsageError(f"grpo.mini_batches is {grpo.mini_batches}, more than --groups-per-step. Each needs a group.")
+    if settings.train.sharding == "fsdp2" and (settings.model.load_in_4bit or settings.model.loader == "unsloth"):
+        raise UsageError("FSDP2 shards neither 4-bit weights nor Unsloth's. Use --set train.sharding=ddp.")
     clips = ("epsilon", "epsilon_high", "delta")
     set_clips = [f"grpo.{name}" for name in clips if getattr(grpo, name) != GrpoSettings.model_fields[name].default]
     if set_clips and grpo.num_iterations == grpo.mini_batches == 1 and not settings.train.from_run:

@@ -15,15 +15,16 @@ from ..core.task import Task
 from ..learning import schedules
 from ..learning.advantages import group_has_signal
 from ..learning.curriculum import Curriculum
-from ..learning.learner import Learner
 from ..registry.metrics import has_metric, read_metrics
 from ..rollout.passes import Group
 from .checkpoints import validation_metric
 from .evaluation import as_metrics, evaluate
 from .final_test import final_test
+from .replica import Replica
 from .saving import latest_state, save
 from .session import Result, Session
 from .splits import Splits, training_splits
+from .states import read_position
 from .step_metrics import level_metrics, policy_metrics
 from .stored_groups import stored_groups
 from .trainability import check_grpo, check_start
@@ -76,14 +77,10 @@ class Trainer:
         self.stored, self.stored_off_policy = stored_groups(session, splits.train)
         self.settings = settings = session.settings
         self.curriculum = Curriculum(splits.train, settings.curriculum, settings.run.seed)
-        rollout = settings.rollout
-        policy = session.load(session.start.folder, trainable=True)
-        longest = rollout.max_new_tokens * rollout.max_turns
-        self.learner = Learner(policy, settings.grpo, settings.train, rollout.temperature, longest, settings.teacher)
-        self.at = Position()
-        if state := latest_state(session):
-            self.learner.optimiser.restore(state[0])
-            self.at = Position(**state[1])
+        session.load(session.start.folder, trainable=True)
+        state, self.everywhere = latest_state(session), session.replica.everywhere
+        self.everywhere(Replica.prepare, settings, state)
+        self.at = Position(**read_position(state)) if state else Position()
 
     def train(self) -> Position:
         steps = self.settings.train.steps
@@ -102,7 +99,7 @@ class Trainer:
             wanted = last or due(step, self.settings.eval.eval_steps)
             validated = wanted and validate(self.session, self.splits.val, step)
             if last or validated or due(step, self.settings.checkpoint.save_steps):
-                save(self.session, step, self.learner.optimiser.state(), asdict(self.at))
+                save(self.session, step, self.everywhere(Replica.state), asdict(self.at))
         return self.at
 
     def take_step(self, step: int) -> dict[str, float]:
@@ -120,7 +117,7 @@ class Trainer:
         seed = derive_seed(self.settings.run.seed, "update", step)
         off_policy = bool(taken) and (step > 1 or self.stored_off_policy)
         batch = [list(map(self._tokenised, group)) for group in self._shuffled(groups, seed)]
-        learnt = self.learner.update(batch, rate, beta, off_policy, seed)
+        learnt = self.everywhere(Replica.update, batch, rate, beta, off_policy, seed)
         self._watch(groups)
         tokens = sum(episode.reply_tokens for group in played for episode in group)
         return {

@@ -16,6 +16,7 @@ from .final_test import final_test
 from .saving import latest_state, save
 from .session import Result, Session
 from .splits import Splits, training_splits
+from .states import read_position, read_state
 from .trainability import check_start
 from .training import due, horizon, validate
 from .warm_start_examples import examples
@@ -60,8 +61,8 @@ def _learner(session: Session, chosen: Sequence[Sides]) -> tuple[WarmLearner, in
     learner = WarmLearner(session.load(session.start.folder, trainable=True), chosen, loss, settings.train)
     if not (state := latest_state(session)):
         return learner, 0
-    learner.restore(state[0])
-    return learner, state[1]["step"]
+    learner.restore(read_state(state))
+    return learner, read_position(state)["step"]
 
 
 def _check(settings: Settings, kind: str) -> None:

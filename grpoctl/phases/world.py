@@ -4,8 +4,9 @@ import inspect
 import traceback
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,8 +15,9 @@ from ..core.errors import UsageError, unknown
 from ..core.messages import Message
 from ..core.settings import Settings
 from ..core.task import Split, Task
-from ..inputs.plugins import find_env
+from ..inputs.plugins import find_env, instantiate
 from ..rollout.judge import Judge
+from ..rollout.ray_envs import remote_envs
 from ..rollout.reward_functions import RewardFunctions
 from ..rollout.tools import with_tools
 from ..sandbox.choose import remove_leftovers
@@ -30,15 +32,11 @@ class World:
     ) -> None:
         self.env_class = find_env(settings.env.name)
         self.rewards, self.judge = rewards, judge
-        self._name, self._args, self._context = settings.env.name, settings.env.args, context
+        self._name = settings.env.name
         self._tasks: dict[Split, list[Task]] = {}
         _check_arguments(self.env_class, settings.env.args)
-
-    def make_env(self) -> Env:
-        env = self.env_class.__new__(self.env_class)
-        env.context = self._context
-        self.env_class.__init__(env, **self._args)
-        return env
+        self._make_here = partial(instantiate, self.env_class, settings.env.args, context)
+        self.make_env: Callable[[], Env] = self._make_here
 
     def require_reward(self) -> None:
         if not (self.env_class.rewarded or self.rewards or self.judge):
@@ -82,7 +80,7 @@ class World:
     def _asking(self) -> Iterator[Env]:
         """An environment that plays no episode. What it raises here is bad input, not a failed episode."""
         try:
-            env = self.make_env()
+            env = self._make_here()
             try:
                 yield env
             finally:
@@ -103,8 +101,11 @@ def open_world(settings: Settings, owner: str, cache: Path, judge: Judge | None 
     )
     remove_leftovers(context)
     try:
-        with RewardFunctions(settings.reward, context) as rewards:
-            yield World(settings, context, rewards if settings.reward.functions else None, judge)
+        with RewardFunctions(settings.reward, context) as rewards, ExitStack() as held:
+            world = World(settings, context, rewards if settings.reward.functions else None, judge)
+            if settings.ray.address:
+                world.make_env = held.enter_context(remote_envs(settings.ray, settings.env, context))
+            yield world
     finally:
         remove_leftovers(context)
 

@@ -71,12 +71,12 @@ class Engine:
                     return
                 self._give_up_on_the_stuck()
                 if (event := self._next_event()) is not None:
+                    if self._sampler and not serving and isinstance(event[1], Request):  # A stored pass needs none.
+                        cleanup.enter_context(self._sampler.serving())
+                        serving = True
                     yield self._handle(*event)
                     continue
                 if self._sampler and self._sampling:
-                    if not serving:
-                        cleanup.enter_context(self._sampler.serving())
-                        serving = True
                     self._answer(self._sampler.advance())
                 yield None
 

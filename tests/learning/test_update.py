@@ -26,7 +26,7 @@ from rollout.rig import (
 from grpoctl.core.settings import GrpoSettings
 from grpoctl.learning import losses
 from grpoctl.learning.advantages import advantages
-from grpoctl.learning.batches import Cost, Example, micro_batches
+from grpoctl.learning.batches import Cost, Example, dealt, micro_batches
 from grpoctl.learning.learner import Batch
 
 REWARDS = [[1, 0, 0.5, 0.2, 0], [0, 0, 3, 1, 1], [2, 1, 1, 1, -1]]
@@ -224,8 +224,36 @@ def test_groups_that_tie_at_the_top_end_the_run_as_solved(cli, tied):
 
 def test_the_tokens_of_an_update_grow_in_proportion_to_the_turns(policy):
     computed = []
-    for turns in (4, 40):
+    for turns in (10, 100):
         before = policy.network.tokens_computed
         make_learner(policy).update(groups_of([[0, 1, 2, 3]], (9, 5), *[(5, 5)] * (turns - 1)), 1e-3, beta=0.1)
         computed.append(policy.network.tokens_computed - before)
     assert 9 < computed[1] / computed[0] < 11
+
+
+@pytest.mark.parametrize("room", [30, 0])
+def test_running_out_of_memory_gives_smaller_micro_batches_and_the_same_update(tiny_model, room):
+    """With no room even for one episode, only gradient checkpointing helps."""
+    roomy, tight = (make_learner(load(tiny_model), adam_epsilon=0.01) for _ in range(2))
+    network = tight.policy.network
+    forward, passes = network.forward, []
+
+    def limited(ids, **inputs):
+        passes.append(ids.numel())
+        checkpointing = not room and network.model.model.layers[0].gradient_checkpointing
+        # One pass fails late, when there are gradients to forget.
+        if not checkpointing and torch.is_grad_enabled() and (ids.numel() > room or len(passes) == 6):
+            raise torch.OutOfMemoryError
+        return forward(ids, **inputs)
+
+    network.forward = limited
+    results = [learner.update(groups_of(REWARDS), 0.01, 0.1) for learner in (roomy, tight)]
+    assert results[1]["grad_norm"] == pytest.approx(results[0]["grad_norm"], rel=1e-5)
+    assert_same(state_of(tight), state_of(roomy))
+    assert passes[-1] <= 30 < max(passes)
+
+
+def test_groups_are_dealt_out_whole_by_their_tokens():
+    sizes = [10, 50, 30, 25]
+    examples = [Example(g, [([g] * (size + 1), [1])], [0.0], 1.0) for g, size in enumerate(sizes) for _ in range(2)]
+    assert [[e.group for e in hand] for hand in dealt(examples, 2, True)] == [[1, 1, 0, 0], [2, 2, 3, 3]]

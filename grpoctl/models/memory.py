@@ -1,0 +1,54 @@
+"""An estimate of the memory that training takes, from a model's configuration alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from ..core.settings import Settings
+
+NF4_BYTES = 0.5625  # Four bits, and an fp32 scale for each 64 weights.
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes, for one process. `cache` is the local sampler's, and is freed before `activations` are made."""
+
+    parameters: int
+    weights: int
+    optimiser: int
+    activations: int
+    cache: int
+
+    @property
+    def peak(self) -> int:
+        return self.weights + self.optimiser + max(self.activations, self.cache)
+
+
+def estimate(config: Any, settings: Settings, episode_tokens: int, batch_tokens: int) -> Memory:
+    """It takes every linear layer to be adapted, and every layer to keep keys and values unless it is recurrent."""
+    text = config.get_text_config()
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(text, trust_remote_code=settings.model.trust_remote_code)
+    head, size = model.get_output_embeddings(), 4 if settings.model.dtype == "fp32" else 2
+    linear = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer is not head]
+    total = model.num_parameters()
+    quantised = sum(layer.weight.numel() for layer in linear) if settings.model.load_in_4bit else 0
+    if settings.lora.enabled:
+        adapted = sum(settings.lora.r * (layer.in_features + layer.out_features) for layer in linear)
+        weights, optimiser = quantised * NF4_BYTES + (total - quantised) * size, 16 * adapted
+    else:
+        weights, optimiser = 4 * total, 12 * total
+    width, layers = text.hidden_size, text.num_hidden_layers
+    active = getattr(text, "moe_intermediate_size", 0) * (getattr(text, "num_experts_per_tok", 0) + 1)
+    layer = 10 * width + 4 * (active or getattr(text, "intermediate_size", None) or 4 * width)
+    kept = layers * width + 2 * layer if settings.train.gradient_checkpointing else layers * layer
+    heads = text.num_attention_heads
+    keys = getattr(text, "num_key_value_heads", heads) * (getattr(text, "head_dim", None) or width // heads)
+    attending = sum(kind != "linear_attention" for kind in getattr(text, "layer_types", None) or range(layers))
+    rollout = settings.rollout
+    episodes = min(rollout.max_concurrency, rollout.num_generations * settings.train.groups_per_step)
+    cache = episodes * episode_tokens * attending * 2 * keys * size
+    return Memory(total, int(weights), optimiser, batch_tokens * kept * size, cache)

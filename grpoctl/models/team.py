@@ -1,0 +1,55 @@
+"""The processes that `torchrun` or `accelerate launch` started. Alone, a process is a team of one."""
+
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+# The others wait for the first process while it plays episodes, which can take any time.
+PATIENCE = timedelta(days=7)
+
+
+class Team:
+    def __init__(self) -> None:
+        self.rank, self.size, self._orders = 0, 1, None
+
+    def join(self) -> None:
+        from accelerate import PartialState
+
+        state = PartialState(cpu=not torch.cuda.is_available(), timeout=PATIENCE)
+        self.rank, self.size = state.process_index, state.num_processes
+        self._orders = dist.new_group(backend="gloo", timeout=PATIENCE)
+
+    def tell(self, value: Any = None) -> Any:
+        """The first process's value, in all."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, 0, self._orders)
+        return values[0]
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, in all."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._orders)
+        return values
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """Make each tensor its sum over the processes."""
+        for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors] if self.size > 1 else []:
+            work.wait()
+
+
+@cache
+def launched_team() -> Team:
+    team = Team()
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        team.join()
+    return team

@@ -1,0 +1,121 @@
+"""A vLLM server of our own, on loopback. It ends with this process, however that ends."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ..core.errors import RunError, UsageError
+from ..core.progress import log
+from ..core.settings import ModelSettings, SamplerSettings
+from .servers import Unreachable, Vllm
+
+RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    "VLLM_SERVER_DEV_MODE": "1",  # For sleeping, and for reloading all weights.
+}
+# Our end of the pipe closes even on kill -9, upon which the watcher ends the server's whole process group.
+WATCHED = 'exec 3<&0; (read -r _ <&3; kill -TERM 0) & exec "$@" </dev/null 3<&-'
+LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+
+
+def find_vllm(settings: SamplerSettings) -> str | None:
+    name = settings.command or "vllm"
+    return shutil.which(name, path=str(Path(sys.executable).parent)) or shutil.which(name)
+
+
+def sleeps(settings: SamplerSettings, model: ModelSettings) -> bool:
+    return model.device == "cuda" and not settings.devices
+
+
+def arguments(settings: SamplerSettings, model: ModelSettings, context: int, rank: int) -> list[str]:
+    """`rank` is the adapter's, and 0 without one."""
+    if rank > RANKS[-1]:
+        raise UsageError(f"vLLM serves adapters of rank up to {RANKS[-1]}, not {rank}. Use --sampler local.")
+    options = {
+        "--revision": model.revision,
+        "--dtype": DTYPES[model.dtype],
+        "--max-model-len": context,
+        "--generation-config": "vllm",
+        "--logprobs-mode": "processed_logprobs",
+        "--tensor-parallel-size": settings.tensor_parallel_size,
+        "--max-lora-rank": next(allowed for allowed in RANKS if allowed >= rank) if rank else None,
+    }
+    if model.device == "cuda" or settings.gpu_memory_utilization:
+        options["--gpu-memory-utilization"] = settings.gpu_memory_utilization or (0.9 if settings.devices else 0.4)
+    flags = {
+        "--enable-lora": rank,
+        "--enable-sleep-mode": sleeps(settings, model),
+        "--trust-remote-code": model.trust_remote_code,
+        "--enforce-eager": model.device == "cpu",
+    }
+    words = [str(word) for flag, value in options.items() if value is not None for word in (flag, value)]
+    return ["serve", model.name or "", *words, *(flag for flag, on in flags.items() if on), *settings.arguments]
+
+
+@contextmanager
+def running_vllm(settings: SamplerSettings, words: list[str], log_file: Path) -> Iterator[Vllm]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(LAUNCHER_VARIABLES)}
+    environment |= ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if settings.devices:
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, settings.devices))
+    command = [find_vllm(settings) or "vllm", *words, "--host", "127.0.0.1", "--port", str(port)]
+    log.info(f"Starting vLLM. Its log is {log_file}.")
+    with log_file.open("wb") as output:
+        process = subprocess.Popen(
+            ["sh", "-c", WATCHED, "sh", *command],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=environment,
+            start_new_session=True,
+        )
+    server = Vllm(f"http://127.0.0.1:{port}", settings.timeout)
+    try:
+        _await(server, process, settings.timeout, log_file)
+        yield server
+    finally:
+        server.close()
+        with suppress(subprocess.TimeoutExpired):
+            process.communicate(timeout=15)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _await(server: Vllm, process: subprocess.Popen[bytes], seconds: float, log_file: Path) -> None:
+    deadline = time.monotonic() + seconds
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(Unreachable):
+            server.call("/health")
+            return
+        time.sleep(0.25)
+    lines = log_file.read_text(errors="replace").strip().splitlines() or [""]
+    cause = next((line for line in lines if "Error: " in line), lines[-1])
+    raise RunError(f"vLLM did not start: {cause:.400}\nSee {log_file}, or use --sampler local.")
+
+
+@contextmanager
+def awake(server: Vllm) -> Iterator[None]:
+    """For a server that shares the learner's GPU. Asleep, it keeps its weights in the host's memory."""
+    import torch
+
+    torch.cuda.empty_cache()
+    if server.call("/is_sleeping").json()["is_sleeping"]:
+        server.call("/wake_up", {})
+    yield
+    server.call("/sleep?level=1", {})

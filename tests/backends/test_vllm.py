@@ -1,0 +1,46 @@
+"""Against a real vLLM server and a real model."""
+
+import os
+import signal
+from contextlib import suppress
+
+import psutil
+import pytest
+
+import grpoctl
+
+pytestmark = pytest.mark.skipif("VLLM_COMMAND" not in os.environ, reason="needs a vLLM server: make test-backends")
+VLLM = {"sampler.kind": "vllm", "sampler.command": os.environ.get("VLLM_COMMAND"), "rollout.max_context": 1024}
+
+
+def gap(run):
+    return max(value for _, value in grpoctl.show(run)["metrics"]["sampler_gap"])
+
+
+def test_the_demo_task_is_learnt_though_the_server_is_killed_in_mid_step(home):
+    def kill(event):
+        steps.extend([event.done] if event.stage == "Training" and event.metrics else [])
+        if steps[-1:] == [2] and event.stage == "Playing" and event.done:
+            for process in psutil.Process().children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(signal.SIGKILL)
+
+    steps, query = [], "SELECT step, split, task_id, sample, reward, messages FROM episodes"
+    with pytest.raises(grpoctl.RunError, match="does not answer"):
+        grpoctl.train(VLLM | {"train.steps": 7, "rollout.max_concurrency": 24}, recipe="demo", on_progress=kill)
+    kept = grpoctl.sql(query)
+    assert 0 < sum(row["step"] == 3 for row in kept) < 32
+    result = grpoctl.resume("run1")
+    assert all(row in grpoctl.sql(query) for row in kept)
+    print("success:", result["start"]["success_rate"], result["test"]["success_rate"], "gap:", gap("run1"))
+    assert result["start"]["success_rate"] < 0.2 and result["test"]["success_rate"] > 0.85
+    assert result["difference"]["verdict"] == "better" and gap("run1") < 1e-3
+
+
+def test_multi_turn_linalg_trains_on_all_weights(home):
+    sizes = {"rollout.num_generations": 3, "train.groups_per_step": 1, "train.steps": 2, "rollout.max_new_tokens": 48}
+    changes = {"data.holdout": 0, "lora.enabled": False, "teacher.policy": "expert", "train.learning_rate": 1e-4}
+    grpoctl.train(VLLM | sizes | changes, recipe="linalg-small")
+    assert grpoctl.sql("SELECT max(json_array_length(messages)) AS n FROM episodes WHERE NOT teacher")[0]["n"] > 4
+    print("gap:", gap("run1"))
+    assert gap("run1") < 1e-3

@@ -1,0 +1,26 @@
+from importlib import metadata
+
+import pytest
+from safetensors.torch import load_file
+
+
+@pytest.fixture
+def doctor(cli, tiny_model, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.get_token", lambda: None)
+    monkeypatch.setattr("grpoctl.phases.doctor.LOW_DISK", 0)
+    return lambda *options, status=0: cli.json("doctor", "--model", tiny_model, *options, status=status)
+
+
+def test_a_sound_machine_passes_and_the_estimate_counts_the_real_weights(doctor, tiny_model):
+    result, full = doctor(), doctor("--set", "lora.enabled=false", "--set", "train.gradient_checkpointing=true")
+    assert [check["name"] for check in result["checks"]] == ["device", "versions", "sandbox", "disk", "hub", "memory"]
+    stored = sum(weight.nbytes for weight in load_file(f"{tiny_model}/model.safetensors").values())
+    assert (result["memory"]["weights"], full["memory"]["optimiser"]) == (stored, 3 * stored)
+    assert result["memory"]["optimiser"] == 16 * 2 * 16 * (5 * 128 + 2 * 96)
+
+
+def test_a_conflict_of_versions_is_named(doctor, monkeypatch):
+    version = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: "0.1" if name == "sqlite-utils" else version(name))
+    [problem] = [check for check in doctor(status=1)["checks"] if check["status"] == "problem"]
+    assert problem["detail"] == "grpoctl needs sqlite-utils>=4.0, and 0.1 is installed"

@@ -1,0 +1,77 @@
+"""Against a real Ray cluster of two local nodes."""
+
+import socket
+import threading
+import time
+
+import pytest
+from sandbox_fixtures import require
+
+QUERY = "SELECT task_id, sample, reward, outcome, messages FROM episodes WHERE run = '{}' ORDER BY 1, 2"
+WATCHED = """
+    import os, time
+    from pathlib import Path
+    from grpoctl.envs.swe import Swe
+
+    class Watched(Swe):
+        \"""`swe`, which notes its node, and on the doomed one waits in mid-episode to be killed.\"""
+
+        def step(self, reply):
+            step = super().step(reply)
+            with open(Path(__file__).with_name("nodes"), "a") as log:
+                print(os.environ.get("NODE"), file=log)
+            while os.environ.get("NODE") == "doomed" and Path(__file__).with_name("armed").exists():
+                time.sleep(0.1)
+            return step
+"""
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    # Ray asks outside hosts for its own address, and its API server asks clouds' metadata even with statistics off.
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    monkeypatch.setenv("TPU_SKIP_MDS_QUERY", "1")
+    pytest.importorskip("ray")
+    from ray.cluster_utils import Cluster
+
+    monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
+    quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_timeout_ms": 10_000}
+    options = {"num_cpus": 1, "num_gpus": 0, "node_ip_address": "127.0.0.1", "include_dashboard": False}
+    cluster = Cluster()
+    monkeypatch.setenv("NODE", "head")
+    cluster.add_node(**options, no_monitor=True, _system_config=quick)
+    monkeypatch.setenv("NODE", "doomed")
+    cluster.doomed = cluster.add_node(**options)
+    monkeypatch.delenv("NODE")
+    yield cluster
+    cluster.shutdown()
+
+
+def test_ray_stores_the_same_episodes_also_when_a_node_is_killed(cli, write, cluster, tmp_path):
+    require("bwrap")
+    options = ["collect", "--policy", "expert", "--seeds", "0:3", "--num-generations", 1]
+    cli(*options, "--env", "swe")
+    expected = cli.json("sql", QUERY.format("run1"))
+    assert [row["reward"] for row in expected] == [1] * 3
+    cli(*options, "--env", "swe", "--ray", cluster.address)
+    assert cli.json("sql", QUERY.format("run2")) == expected
+
+    def kill():
+        while "doomed" not in nodes.read_text():
+            time.sleep(0.1)
+        cluster.remove_node(cluster.doomed, allow_graceful=False)
+
+    (nodes := tmp_path / "nodes").touch()
+    (tmp_path / "armed").touch()
+    threading.Thread(target=kill, daemon=True).start()
+    cli(*options, "--env", write("watched.py", WATCHED) + ":Watched", "--ray", cluster.address)
+    assert cli.json("sql", QUERY.format("run3")) == expected
+    assert set(nodes.read_text().split()) == {"head", "doomed"}
+
+
+def test_a_wrong_address_is_refused_at_once(cli):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        assert "no Ray cluster" in cli("collect", "--policy", "noop", "--ray", address, status=2).output

@@ -1,0 +1,120 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import fake_vllm
+import psutil
+import pytest
+
+from grpoctl.core.settings import ModelSettings, SamplerSettings
+from grpoctl.rollout.vllm_process import arguments
+
+QUICK = ["--num-generations", 3, "--groups-per-step", 2, "--steps", 3, "--learning-rate", 0.003, "--temperature", 0.8]
+
+
+@pytest.fixture
+def serve(tiny_model):
+    servers = []
+
+    def serve(folder=tiny_model, **faults):
+        servers.append(fake_vllm.FakeServer(folder, **faults))
+        threading.Thread(target=servers[-1].serve_forever, args=(0.01,), daemon=True).start()
+        return servers[-1]
+
+    yield serve
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+def gaps(cli):
+    return [value for _, value in cli.json("show", "run1")["metrics"]["sampler_gap"]]
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_each_version_is_loaded_under_a_new_name_and_is_the_learners_policy(cli, two_turns, serve, kind):
+    servers = [serve(), serve()]
+    options = [word for server in servers for word in ("--server", server.url)]
+    result = cli.json("train", *two_turns, *QUICK, "--sampler", kind, *options)
+    assert len(gaps(cli)) == 3 and max(gaps(cli)) < 1e-4
+    assert result["test"] == {key: value for key, value in cli.json("eval", "run1").items() if key in result["test"]}
+    for server in servers:
+        assert len(set(server.loaded)) == len(server.loaded) == 1 + 4 + 2 and list(server.models) == ["base"]
+        assert {"top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty"} <= server.requests[-1].keys()
+        prompts = [request["prompt"] for request in server.requests if request["stop_token_ids"]]
+        later = [prompt for prompt in prompts if prompt.count(1) > 2]
+        assert later and len(later) * 2 == len(prompts)  # Both turns of an episode go to one server.
+
+
+def test_all_weights_are_reloaded_by_the_server(cli, letters, serve):
+    cli("train", *letters, *QUICK, "--set", "lora.enabled=false", "--holdout", 0, "--server", serve().url)
+    assert max(gaps(cli)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("fault", "said", "steps"),
+    [
+        ({"stale_after": 0}, "does not run our policy", 0),
+        ({"raw": True}, "--logprobs-mode", 0),
+        ({"stale_after": 2}, "still serves the old ones", 1),
+    ],
+)
+def test_a_server_that_runs_another_policy_stops_training(cli, letters, serve, fault, said, steps):
+    output = cli("train", *letters, *QUICK, "--learning-rate", 3e-4, "--server", serve(**fault).url, status=1).output
+    assert "Sync error" in output and said in output
+    assert cli.json("sql", "SELECT coalesce(max(step), 0) AS last FROM episodes") == [{"last": steps}]
+
+
+def test_a_server_with_another_model_is_refused(cli, letters, serve, tiny_models):
+    assert "Sync error" in cli("eval", *letters, "--server", serve(tiny_models("qwen3")).url, status=1).output
+
+
+def test_a_server_that_dies_stops_the_run_resumably_unless_there_is_another(cli, letters, serve):
+    options, query = ["train", *letters, *QUICK, "--holdout", 0], "SELECT step, task_id, sample, messages FROM episodes"
+    dying = serve(dies_after=12)
+    assert "grpoctl resume run1" in cli(*options, "--server", dying.url, status=1).output
+    assert 6 < len(cli.json("sql", f"{query} WHERE reward IS NOT NULL OR step = 2")) < 12
+    dying.dies_after = 1000
+    cli("resume", "run1")
+    assert "Going on without" in cli(*options, "--server", serve().url, "--server", serve(dies_after=7).url).output
+    first, second = (cli.json("sql", f"{query} WHERE run = '{run}' ORDER BY 1, 2, 3") for run in ("run1", "run2"))
+    assert first == second and len(first) == 18
+
+
+def test_our_own_server_is_on_loopback_and_ends_even_after_kill_9(home, letters, write):
+    program = Path(write("vllm", f'#!/bin/sh\necho $$ > pid\nexec {sys.executable} {fake_vllm.__file__} "$@"\n'))
+    program.chmod(0o755)
+    options = [*letters, "--steps", 999, "--sampler", "vllm", "--set", f"sampler.command={program.absolute()}"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "grpoctl", "train", *map(str, options)], stderr=subprocess.PIPE
+    ) as run:
+        assert any(line.startswith(b"step") for line in run.stderr)
+        server = psutil.Process(int(Path("pid").read_text()))
+        assert server.environ()["VLLM_NO_USAGE_STATS"] == "1" and "--host 127.0.0.1" in " ".join(server.cmdline())
+        os.kill(run.pid, signal.SIGKILL)
+    deadline = time.monotonic() + 30
+    with suppress(psutil.NoSuchProcess):
+        while server.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+
+def test_mistakes_get_their_cure(cli, letters):
+    assert "needs a running server" in cli("train", *letters, "--sampler", "sglang", status=2).output
+    vllm = ["train", *letters, "--sampler", "vllm", "--set"]
+    assert "[vllm]" in cli(*vllm, "sampler.command=absent", status=2).output
+    assert "vLLM did not start" in cli(*vllm, 'sampler.command="false"', status=1).output
+    assert "needs a GPU" in cli("train", *letters, "--loader", "unsloth", status=2).output
+
+
+def test_on_a_gpu_the_server_sleeps_only_if_it_shares():
+    model = ModelSettings(name="m", device="cuda", dtype="bf16")
+    shared = " ".join(arguments(SamplerSettings(), model, 4096, 48))
+    own = " ".join(arguments(SamplerSettings(devices=[2, 3], tensor_parallel_size=2), model, 4096, 0))
+    assert all(part in shared for part in ("--enable-sleep-mode", "utilization 0.4", "--max-lora-rank 64"))
+    assert "sleep" not in own and "lora" not in own and "utilization 0.9" in own and "parallel-size 2" in own
