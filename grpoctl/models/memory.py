@@ -50,5 +50,5 @@ def estimate(config: Any, settings: Settings, episode_tokens: int, batch_tokens:
     attending = sum(kind != "linear_attention" for kind in getattr(text, "layer_types", None) or range(layers))
     rollout = settings.rollout
     episodes = min(rollout.max_concurrency, rollout.num_generations * settings.train.groups_per_step)
-    cache = episodes * episode_tokens * attending * 2 * keys * size
+    cache = episodes * episode_tokens * attending * 2 * keys * size if settings.sampler.kind == "local" else 0
     return Memory(total, int(weights), optimiser, batch_tokens * kept * size, cache)

@@ -31,7 +31,6 @@ def cluster(monkeypatch):
     # Ray asks outside hosts for its own address, and its API server asks clouds' metadata even with statistics off.
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
-    monkeypatch.setenv("TPU_SKIP_MDS_QUERY", "1")
     pytest.importorskip("ray")
     from ray.cluster_utils import Cluster
 
