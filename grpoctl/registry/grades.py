@@ -1,0 +1,54 @@
+"""How episodes ended, without their transcripts."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from .home import Home
+
+COLUMNS = "step, split, task_id, graded, reward, success, outcome, error, info"
+
+
+@dataclass(frozen=True)
+class Grade:
+    """`reward` and `success` are None until the episode is graded."""
+
+    step: int
+    split: str
+    task_id: str
+    reward: float | None
+    success: bool | None
+    outcome: str
+    error: str | None
+    info: dict[str, Any]
+
+
+def some_grades(home: Home, run: str, step: int, split: str, limit: int) -> list[Grade]:
+    """Of the policy's own episodes in one pass. They come in the index's order, so the cost is only `limit`'s."""
+    rows = home.db.execute(
+        f"""SELECT {COLUMNS} FROM episode_records WHERE (run, step, split) = (?, ?, ?) AND NOT teacher
+        ORDER BY task_id, sample LIMIT ?""",
+        [run, step, split, limit],
+    )
+    return [_grade(row) for row in rows]
+
+
+def last_pass(home: Home, run: str) -> tuple[int, str] | None:
+    """The highest step that has episodes, with one of its splits."""
+    query = "SELECT step, split FROM episode_records WHERE run = ? ORDER BY step DESC, split DESC LIMIT 1"
+    row = home.db.execute(query, [run]).fetchone()
+    return (row["step"], row["split"]) if row else None
+
+
+def _grade(row: Any) -> Grade:
+    reward, success = (row["reward"], row["success"]) if row["graded"] else (None, None)
+    return Grade(
+        step=row["step"],
+        split=row["split"],
+        task_id=row["task_id"],
+        reward=reward,
+        success=None if success is None else bool(success),
+        outcome=row["outcome"],
+        error=row["error"],
+        info=json.loads(row["info"]),
+    )

@@ -1,0 +1,231 @@
+"""The ways in which a run goes wrong, one rule for each. They are listed in docs/reports.md."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..registry.grades import Grade
+from .symptoms import Symptoms, windows
+
+LITTLE_SIGNAL = 0.1
+FEWEST_GROUPS = 4
+LOW_ENTROPY = 0.1
+RISING_KL, HIGH_KL = 0.25, 1.0
+MANY_CUT_OFF = 1 / 3
+MANY_FAILED = 0.1
+LONGER = 1.5
+NO_GAIN = 0.05
+WIDE_GAP = 0.05
+
+LIMITS = {
+    "max_tokens": ("tokens", "rollout.max_new_tokens"),
+    "max_turns": ("turns", "rollout.max_turns"),
+    "timeout": ("time", "rollout.episode_timeout"),
+}
+TAMPERING_KEYS = ("tampering", "flagged")
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    evidence: str
+    cure: str
+
+
+def diagnose(run: Symptoms) -> list[Finding]:
+    rules = (
+        failed_episodes,
+        tampering,
+        sampler_out_of_step,
+        no_signal,
+        cut_off_episodes,
+        collapsing_entropy,
+        rising_kl,
+        validation_falling,
+        length_growing,
+    )
+    return [finding for rule in rules if (finding := rule(run))]
+
+
+def no_signal(run: Symptoms) -> Finding | None:
+    if run.kind == "train" and not run.warming_up:
+        early, _, recent = windows(run.steps)
+        useful, groups = _groups_in_steps(run, recent)
+        if run.solved and _groups_in_steps(run, early)[0]:
+            return None
+    elif run.kind == "collect" and not run.setting("rollout.policy"):
+        useful, groups = _groups_in_sample(run.recent)
+    else:
+        return None
+    if groups < FEWEST_GROUPS or useful > LITTLE_SIGNAL * groups:
+        return None
+    evidence = f"{useful} of {groups} groups {_where(run)} have rewards that differ. A group that ties teaches nothing."
+    if run.solved:
+        return Finding("no signal", evidence, "The tasks are too easy. Use harder ones: data.path or env.args.")
+    cure = (
+        f"Raise {_now(run, 'rollout.temperature')} or {_now(run, 'rollout.num_generations')}, give partial credit in "
+        "reward.functions, set teacher.policy, or warm-start with `grpoctl sft`."
+    )
+    return Finding("no signal", evidence, cure)
+
+
+def collapsing_entropy(run: Symptoms) -> Finding | None:
+    entropy = run.trend("entropy")
+    if not entropy or run.solved or entropy.recent >= min(LOW_ENTROPY, entropy.early / 4):
+        return None
+    return Finding(
+        "collapsing entropy",
+        f"Entropy fell from {entropy.early:.2g} to {entropy.recent:.2g} a token, and the tasks are not solved.",
+        f"Lower {_now(run, 'train.learning_rate')}, or raise {_now(run, 'grpo.beta')} "
+        f"or {_now(run, 'rollout.temperature')}.",
+    )
+
+
+def rising_kl(run: Symptoms) -> Finding | None:
+    kl = run.trend("kl")
+    if not kl or run.solved or kl.recent < 2 * kl.early:
+        return None
+    if kl.recent < min(HIGH_KL, max(RISING_KL, 1.5 * kl.middle)):
+        return None
+    return Finding(
+        "rising KL",
+        f"KL from the starting policy went from {kl.early:.2g} through {kl.middle:.2g} to {kl.recent:.2g} a token, "
+        "and the tasks are not solved.",
+        f"Raise {_now(run, 'grpo.beta')}, or lower {_now(run, 'train.learning_rate')}.",
+    )
+
+
+def cut_off_episodes(run: Symptoms) -> Finding | None:
+    cut = Counter(grade.outcome for grade in run.recent if grade.outcome in LIMITS and not grade.success)
+    if run.warming_up or run.setting("rollout.ignore_eos") or not cut or cut.total() < MANY_CUT_OFF * len(run.recent):
+        return None
+    outcome, count = cut.most_common(1)[0]
+    what, key = LIMITS[outcome]
+    share = "all" if count == cut.total() else count
+    return Finding(
+        "cut-off episodes",
+        f"{_count(run, cut.total())} were cut off without success; {share} of them ran out of {what}.",
+        f"Raise {_now(run, key)}" + (", and rollout.max_context if it is set." if outcome == "max_tokens" else "."),
+    )
+
+
+def failed_episodes(run: Symptoms) -> Finding | None:
+    errors = Counter(_last_line(grade.error) for grade in run.recent if grade.outcome == "error")
+    if not errors or errors.total() < MANY_FAILED * len(run.recent):
+        return None
+    return Finding(
+        "failed episodes",
+        f"{_count(run, errors.total())} failed and have no reward. Most often: {errors.most_common(1)[0][0]}",
+        f"Mend the cause, which `grpoctl show RUN --errors` prints. If it comes and goes, raise "
+        f"{_now(run, 'rollout.retries')}; if it is slowness, rollout.turn_timeout or reward.timeout.",
+    )
+
+
+def validation_falling(run: Symptoms) -> Finding | None:
+    val = run.metrics.get("val/reward", {})
+    if not val or not run.steps:
+        return None
+    best, last = max(val, key=lambda step: val[step]), max(val)
+    low, high = run.mean("val/ci_low", [best]), run.mean("val/ci_high", [last])
+    if low is None or high is None or val[best] - val[last] <= math.hypot(val[best] - low, high - val[last]):
+        return None
+    early, _, late = windows([step for step in run.steps if best <= step <= last])
+    before, after = run.mean("reward", early), run.mean("reward", late)
+    lowest, highest = run.reward_range
+    if before is None or after is None or after - before <= NO_GAIN * (highest - lowest):
+        return None
+    return Finding(
+        "validation falling",
+        f"From step {best} to {last}, training reward rose from {before:.3g} to {after:.3g} "
+        f"while validation fell from {val[best]:.3g} to {val[last]:.3g}.",
+        f"Train on more varied tasks (data.path), lower {_now(run, 'train.steps')}, or raise {_now(run, 'grpo.beta')}.",
+    )
+
+
+def length_growing(run: Symptoms) -> Finding | None:
+    length, success = run.trend("reply_tokens"), run.trend("success")
+    progress, (lowest, highest) = success or run.trend("reward"), (0.0, 1.0) if success else run.reward_range
+    if not length or not progress or length.recent <= LONGER * length.early:
+        return None
+    if progress.recent - progress.early > NO_GAIN * (highest - lowest):
+        return None
+    return Finding(
+        "length growing",
+        f"Episodes grew from {length.early:.0f} to {length.recent:.0f} reply tokens, while "
+        f"{'success' if success else 'reward'} went from {progress.early:.2g} to {progress.recent:.2g}.",
+        f"Add a length penalty to reward.functions, or lower {_now(run, 'rollout.max_new_tokens')}."
+        + (" Set grpo.loss_type to dr_grpo." if run.setting("grpo.loss_type") == "grpo" else ""),
+    )
+
+
+def sampler_out_of_step(run: Symptoms) -> Finding | None:
+    gap = run.mean("sampler_gap", windows(sorted(run.metrics.get("sampler_gap", {})))[2])
+    if gap is None or gap <= WIDE_GAP:
+        return None
+    if run.setting("lora.dropout"):
+        cure = f"Set {_now(run, 'lora.dropout')} to 0"
+    elif run.setting("model.dtype") != "fp32":
+        cure = f"Set {_now(run, 'model.dtype')} to fp32"
+    else:
+        cure = "Set model.share_prefixes to false"
+    return Finding(
+        "sampler out of step",
+        f"The sampler's log-probs differ from the learner's by {gap:.2g} a token (sampler_gap), more than rounding.",
+        f"{cure}, or correct for the gap with {_now(run, 'grpo.importance_sampling_cap')}, such as 2.",
+    )
+
+
+def tampering(run: Symptoms) -> Finding | None:
+    sample = [*run.early, *run.recent]
+    flagged = [(grade, flags) for grade in sample if (flags := tampering_flags(grade.info))]
+    if not flagged:
+        return None
+    grade, flags = flagged[-1]
+    return Finding(
+        "tampering with tests",
+        f"{len(flagged)} of {len(sample)} episodes looked at were flagged, such as on task {grade.task_id}: "
+        f"{_last_line(flags[0])}",
+        "Make sure with `grpoctl check` that it does not pay, and add a penalty for it to reward.functions.",
+    )
+
+
+def tampering_flags(info: Mapping[str, Any]) -> list[str]:
+    """What an environment says that the policy did to its tests."""
+    values = [info[key] for key in TAMPERING_KEYS if info.get(key)]
+    return [str(flag) for value in values for flag in (value if isinstance(value, list) else [value])]
+
+
+def _groups_in_steps(run: Symptoms, steps: Sequence[int]) -> tuple[int, int]:
+    useful, groups = (run.metrics.get(name, {}) for name in ("groups_with_signal", "groups"))
+    return round(sum(useful.get(step, 0) for step in steps)), round(sum(groups.get(step, 0) for step in steps))
+
+
+def _groups_in_sample(grades: Sequence[Grade]) -> tuple[int, int]:
+    rewards = defaultdict(list)
+    for grade in grades:
+        if grade.reward is not None:
+            rewards[grade.task_id].append(grade.reward)
+    groups = [group for group in rewards.values() if len(group) > 1]
+    return sum(not math.isclose(min(group), max(group), abs_tol=1e-9) for group in groups), len(groups)
+
+
+def _where(run: Symptoms) -> str:
+    steps = windows(run.steps)[2]
+    if not steps:
+        return "looked at"
+    return f"in step {steps[0]}" if len(steps) == 1 else f"in steps {steps[0]} to {steps[-1]}"
+
+
+def _count(run: Symptoms, count: int) -> str:
+    return f"{count} of {len(run.recent)} episodes {_where(run)}"
+
+
+def _now(run: Symptoms, key: str) -> str:
+    value = run.setting(key)
+    return key if value is None else f"{key} (now {value:g})" if isinstance(value, float) else f"{key} (now {value})"
+
+
+def _last_line(text: str | None) -> str:
+    return ((text or "").strip().splitlines() or ["no message"])[-1][:200]

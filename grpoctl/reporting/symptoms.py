@@ -1,0 +1,82 @@
+"""What a diagnosis looks at: a run's metrics at its start, middle and end, and a sample of its episodes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from ..registry.grades import Grade
+
+WINDOW = 10
+TREND_STEPS = 6
+"""A trend needs this many steps."""
+SOLVED = 0.75
+
+
+@dataclass(frozen=True)
+class Trend:
+    early: float
+    middle: float
+    recent: float
+
+
+def windows(steps: Sequence[int]) -> tuple[Sequence[int], Sequence[int], Sequence[int]]:
+    """The first, middle and last third of the steps, each of at most `WINDOW`."""
+    size = min(WINDOW, math.ceil(len(steps) / 3))
+    middle = (len(steps) - size) // 2
+    return steps[:size], steps[middle : middle + size], steps[len(steps) - size :]
+
+
+@dataclass(frozen=True)
+class Symptoms:
+    """`steps` are the GRPO steps taken. `early` and `recent` are episodes from their first and last window.
+
+    A run without such steps has only `recent`, from its last pass.
+    """
+
+    kind: str
+    live: bool
+    settings: Mapping[str, Any]
+    metrics: Mapping[str, Mapping[int, float]]
+    steps: Sequence[int] = ()
+    early: Sequence[Grade] = ()
+    recent: Sequence[Grade] = ()
+
+    def setting(self, key: str) -> Any:
+        section, name = key.split(".")
+        return self.settings.get(section, {}).get(name)
+
+    def mean(self, name: str, steps: Sequence[int]) -> float | None:
+        series = self.metrics.get(name, {})
+        values = [series[step] for step in steps if step in series]
+        return fmean(values) if values else None
+
+    def trend(self, name: str) -> Trend | None:
+        """Over the steps that have the metric, since one that computed no tokens has no KL."""
+        series = self.metrics.get(name, {})
+        steps = [step for step in self.steps if step in series]
+        if len(steps) < TREND_STEPS:
+            return None
+        return Trend(*(fmean(series[step] for step in window) for window in windows(steps)))
+
+    @property
+    def warming_up(self) -> bool:
+        """Training's first steps show the starting policy's faults, which are what it is there to cure."""
+        return self.kind == "train" and self.live and len(self.steps) < TREND_STEPS
+
+    @property
+    def reward_range(self) -> tuple[float, float]:
+        rewards = [grade.reward for grade in (*self.early, *self.recent) if grade.reward is not None]
+        return min(rewards, default=0.0), max(rewards, default=0.0)
+
+    @property
+    def solved(self) -> bool:
+        """Without a notion of success, the top is the best reward seen, if a worse one was seen too."""
+        scored = [grade for grade in self.recent if grade.reward is not None]
+        if any(grade.success is not None for grade in scored):
+            return fmean(bool(grade.success) for grade in scored) >= SOLVED
+        lowest, highest = self.reward_range
+        if not scored or lowest == highest:
+            return False
+        return fmean(grade.reward or 0.0 for grade in scored) >= lowest + SOLVED * (highest - lowest)
