@@ -1,15 +1,30 @@
 """A run's episodes and their tasks."""
 
 import json
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Literal
 
 from ..core.episode import Episode, Turn
 from ..core.messages import Message
-from ..core.task import Task
+from ..core.task import Split, Task
 from .home import Home, to_json
 
 GRADE = ("graded", "reward", "success", "outcome", "parts", "error", "info")
+ORDER = "step, split, group_index, sample"
+
+
+@dataclass(frozen=True)
+class Filter:
+    """`text` is sought in messages and errors, in any case. A `rank` takes only the policy's scored episodes."""
+
+    step: int | None = None
+    split: str | None = None
+    task_id: str | None = None
+    outcome: str | None = None
+    text: str | None = None
+    rank: Literal["best", "worst"] | None = None
 
 
 class EpisodeStore:
@@ -53,7 +68,7 @@ class EpisodeStore:
 
     def reopen_errors(self, step: int, split: str) -> None:
         """Let a pass try its errors again: play what failed in play, and only grade what failed in grading."""
-        errors = "(run, step, split, outcome) = (?, ?, ?, 'error')"
+        errors = "(run, step, split) = (?, ?, ?) AND outcome = 'error'"
         restore = ", ".join(f"{column} = json_extract(as_played, '$.{column}')" for column in GRADE)
         with self._home.transaction() as db:
             db.execute(f"UPDATE episode_records SET {restore} WHERE {errors}", [self._run, step, split])
@@ -68,20 +83,42 @@ class EpisodeStore:
         limit: int | None = None,
     ) -> list[Episode]:
         """In the order of step, group and sample."""
-        filters = {"run": self._run, "step": step, "split": split, "task_id": task_id, "outcome": outcome}
-        filters = {column: value for column, value in filters.items() if value is not None}
-        rows = self._home.db.execute(
-            f"""SELECT * FROM episode_records JOIN task_records USING (run, split, task_id)
-            WHERE {" AND ".join(f"{column} = :{column}" for column in filters)}
-            ORDER BY step, split, group_index, sample LIMIT :limit""",
-            filters | {"limit": -1 if limit is None else limit},
-        )
-        return [_episode(row) for row in rows]
+        return list(self.find(Filter(step, split, task_id, outcome), limit))
+
+    def find(self, wanted: Filter, limit: int | None = None) -> Iterator[Episode]:
+        """One at a time, by rank or else in order. Finish with them before writing to the registry."""
+        values = vars(wanted) | {"run": self._run, "text": (wanted.text or "").casefold()}
+        if wanted.text:
+            self._home.db.create_function("mentions", 3, _mentions, deterministic=True)
+        where, order = _clauses(wanted)
+        return map(_episode, self._rows(where, order, values, limit))
+
+    def by_task(self, split: str, step: int | None = None) -> Iterator[list[Episode]]:
+        """The policy's own episodes, one task at a time."""
+        where = "run = :run AND +split = :split AND +step = coalesce(:step, step) AND NOT teacher"
+        rows = self._rows(where, "task_id, split, step, sample", {"run": self._run, "split": split, "step": step})
+        return (list(episodes) for _, episodes in groupby(map(_episode, rows), lambda episode: episode.task.id))
+
+    def places(self) -> list[tuple[int, Split, int]]:
+        """The step, split and index of every group, in order."""
+        query = "SELECT DISTINCT step, split, group_index FROM episode_records WHERE run = ? ORDER BY 1, 2, 3"
+        return [tuple(row) for row in self._home.db.execute(query, [self._run])]
+
+    def group(self, step: int, split: str, index: int, as_played: bool = False) -> list[Episode]:
+        """With `as_played`, as they were first stored: before any reward function or judge."""
+        where = "(run, step, split, group_index) = (:run, :step, :split, :index)"
+        rows = self._rows(where, ORDER, {"run": self._run, "step": step, "split": split, "index": index})
+        return [_episode({**row, **json.loads(row["as_played"])} if as_played else row) for row in rows]
+
+    def holds(self, step: int, split: str, task_id: str, samples: range) -> bool:
+        query = """SELECT count(*) FROM episode_records
+            WHERE (run, task_id, split, step) = (?, ?, ?, ?) AND sample >= ? AND sample < ?"""
+        values = [self._run, task_id, split, step, samples.start, samples.stop]
+        return bool(self._home.db.execute(query, values).fetchone()[0] == len(samples))
 
     def count(self) -> int:
-        return int(
-            self._home.db.execute("SELECT count(*) FROM episode_records WHERE run = ?", [self._run]).fetchone()[0]
-        )
+        row = self._home.db.execute("SELECT episodes FROM episode_counts WHERE run = ?", [self._run]).fetchone()
+        return int(row[0]) if row else 0
 
     def last_step(self) -> int:
         query = "SELECT coalesce(max(step), 0) FROM episode_records WHERE run = ?"
@@ -91,9 +128,40 @@ class EpisodeStore:
         query = "SELECT task_id FROM task_records WHERE run = ? AND split = ?"
         return {row[0] for row in self._home.db.execute(query, [self._run, split])}
 
+    def tasks(self, split: str) -> list[Task]:
+        query = "SELECT * FROM task_records WHERE run = ? AND split = ? ORDER BY rowid"
+        return [_task(row) for row in self._home.db.execute(query, [self._run, split])]
+
+    def _rows(self, where: str, order: str, values: dict[str, Any], limit: int | None = None) -> Iterator[Any]:
+        # CROSS JOIN keeps the episodes as the outer loop, so that their index gives the order.
+        return self._home.db.execute(
+            f"""SELECT * FROM episode_records CROSS JOIN task_records USING (run, split, task_id)
+            WHERE {where} ORDER BY {order} LIMIT :limit""",
+            values | {"limit": -1 if limit is None else limit},
+        )
+
     def _key(self, episode: Episode) -> dict[str, Any]:
         place = {"step": episode.step, "split": episode.split, "task_id": episode.task.id, "sample": episode.sample}
         return {"run": self._run, **place}
+
+
+def _clauses(wanted: Filter) -> tuple[str, str]:
+    """A unary plus keeps SQLite from an index that would save it a sort but have it read the whole run."""
+    where = [f"{column} = :{column}" for column in ("step", "split", "task_id") if getattr(wanted, column) is not None]
+    if wanted.outcome:  # Only a literal matches the partial index.
+        where.append("outcome = 'error'" if wanted.outcome == "error" else "outcome = :outcome")
+    if wanted.text:
+        where.append("mentions(messages, error, :text)")
+    order = ORDER if wanted.task_id is None else "+step, +split, +group_index, +sample"
+    if wanted.rank:
+        column = "reward" if wanted.task_id is None and wanted.step is None else "+reward"
+        where.append(f"graded AND NOT teacher AND {column} IS NOT NULL")
+        order = f"{column} DESC, id DESC" if wanted.rank == "best" else f"{column}, id"
+    return " AND ".join(["run = :run", *where]), order
+
+
+def _mentions(messages: str, error: str | None, text: str) -> bool:
+    return any(text in part.casefold() for part in [error or "", *(m["content"] for m in json.loads(messages))])
 
 
 def _grade(episode: Episode) -> dict[str, Any]:
@@ -115,10 +183,14 @@ def _transcript(episode: Episode) -> dict[str, Any]:
     }
 
 
-def _episode(row: Any) -> Episode:
+def _task(row: Any) -> Task:
     data = json.loads(row["data"])
+    return Task(row["task_id"], data, int(row["seed"]), row["difficulty"], row["scenario"], row["source"])
+
+
+def _episode(row: Any) -> Episode:
     return Episode(
-        task=Task(row["task_id"], data, int(row["seed"]), row["difficulty"], row["scenario"], row["source"]),
+        task=_task(row),
         step=row["step"],
         split=row["split"],
         group=row["group_index"],

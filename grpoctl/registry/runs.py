@@ -39,6 +39,16 @@ class Run:
     result: dict[str, Any] | None
     error: str | None
 
+    @property
+    def played_as(self) -> str:
+        """The kind of run that played its episodes, which for a `rescore` is another."""
+        return str(self.provenance.get("played_as", self.kind))
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        """Of all the inputs behind its episodes. A resume checks only those that the run reads itself."""
+        return {**self.provenance.get("played_with", {}), **self.provenance["hashes"]}
+
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")

@@ -1,6 +1,7 @@
 """The registry's tables and its three public views. Migrations are only ever added, never edited."""
 
 import sqlite3
+from collections.abc import Iterator
 
 from ..core.errors import UsageError
 
@@ -22,8 +23,21 @@ MIGRATIONS = {
             group_index INTEGER NOT NULL, graded INTEGER NOT NULL, reward REAL, success INTEGER, outcome TEXT NOT NULL,
             parts TEXT NOT NULL, error TEXT, info TEXT NOT NULL, as_played TEXT NOT NULL, seconds REAL NOT NULL,
             teacher INTEGER NOT NULL, prompt_messages INTEGER NOT NULL, restarts TEXT NOT NULL, messages TEXT NOT NULL,
-            turns TEXT NOT NULL, UNIQUE (run, step, split, task_id, sample)
+            turns TEXT NOT NULL, UNIQUE (run, task_id, split, step, sample)
         );
+        CREATE INDEX episodes_in_order ON episode_records (run, step, split, group_index, sample);
+        CREATE INDEX episodes_by_reward ON episode_records (run, reward) WHERE graded AND NOT teacher;
+        CREATE INDEX episodes_in_error ON episode_records (run, step, split, group_index, sample)
+            WHERE outcome = 'error';
+        CREATE TABLE episode_counts (
+            run TEXT PRIMARY KEY REFERENCES run_records (name) ON DELETE CASCADE, episodes INTEGER NOT NULL
+        );
+        CREATE TRIGGER episode_added AFTER INSERT ON episode_records BEGIN
+            INSERT INTO episode_counts VALUES (new.run, 1) ON CONFLICT (run) DO UPDATE SET episodes = episodes + 1;
+        END;
+        CREATE TRIGGER episode_removed AFTER DELETE ON episode_records BEGIN
+            UPDATE episode_counts SET episodes = episodes - 1 WHERE run = old.run;
+        END;
         CREATE TABLE verdict_records (question TEXT PRIMARY KEY, verdict TEXT NOT NULL);
         CREATE TABLE metric_records (
             run TEXT NOT NULL REFERENCES run_records (name) ON DELETE CASCADE, step INTEGER NOT NULL,
@@ -68,8 +82,18 @@ def migrate(db: sqlite3.Connection) -> None:
     for name, script in MIGRATIONS.items():
 
         def apply(database: sqlite_utils.Database, script: str = script) -> None:
-            for statement in script.split(";"):
+            for statement in _statements(script):
                 database.execute(statement)
 
         migrations(name=name)(apply)
     migrations.apply(sqlite_utils.Database(db, execute_plugins=False))
+
+
+def _statements(script: str) -> Iterator[str]:
+    """A trigger has semicolons of its own, and `executescript` would commit the transaction."""
+    statement = ""
+    for piece in script.split(";"):
+        if sqlite3.complete_statement(statement := f"{statement}{piece};"):
+            yield statement
+            statement = ""
+    yield statement
