@@ -110,12 +110,6 @@ class EpisodeStore:
         rows = self._rows(where, ORDER, {"run": self._run, "step": step, "split": split, "index": index})
         return [_episode({**row, **json.loads(row["as_played"])} if as_played else row) for row in rows]
 
-    def holds(self, step: int, split: str, task_id: str, samples: range) -> bool:
-        query = """SELECT count(*) FROM episode_records
-            WHERE (run, task_id, split, step) = (?, ?, ?, ?) AND sample >= ? AND sample < ?"""
-        values = [self._run, task_id, split, step, samples.start, samples.stop]
-        return bool(self._home.db.execute(query, values).fetchone()[0] == len(samples))
-
     def count(self) -> int:
         row = self._home.db.execute("SELECT episodes FROM episode_counts WHERE run = ?", [self._run]).fetchone()
         return int(row[0]) if row else 0

@@ -27,7 +27,7 @@ def some_grades(home: Home, run: str, step: int, split: str, limit: int) -> list
     """Of the policy's own episodes in one pass. They come in the index's order, so the cost is only `limit`'s."""
     rows = home.db.execute(
         f"""SELECT {COLUMNS} FROM episode_records WHERE (run, step, split) = (?, ?, ?) AND NOT teacher
-        ORDER BY task_id, sample LIMIT ?""",
+        ORDER BY group_index, sample LIMIT ?""",
         [run, step, split, limit],
     )
     return [_grade(row) for row in rows]

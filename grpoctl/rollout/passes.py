@@ -3,7 +3,7 @@
 import queue
 import threading
 import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
@@ -55,7 +55,9 @@ class Pass:
 
     def run(self, groups: Sequence[Group], engine: Engine) -> Generator[list[Episode], None, None]:
         """Yield each group once it is stored and graded, in the order in which they end."""
-        with closing(engine.play(self._blanks(groups))) as playing:
+        whole = {group.index for group in groups if len(self._stored(group)) == len(group.samples)}
+        yield from self.grade(self._stored(group) for group in groups if group.index in whole)
+        with closing(engine.play(self._blanks(group for group in groups if group.index not in whole))) as playing:
             for episode in playing:
                 if episode is not None:
                     awaits_grade = self._grading.functions or self._grading.judge
@@ -67,13 +69,26 @@ class Pass:
         while self._grading_now:
             yield self._next_graded()
 
-    def _blanks(self, groups: Sequence[Group]) -> Iterator[Episode]:
+    def grade(self, groups: Iterable[list[Episode]]) -> Generator[list[Episode], None, None]:
+        """The same for stored groups that need no play. Only a few are in memory at a time."""
+        for members in groups:
+            self._settle(members)
+            while not self._graded.empty():
+                yield self._next_graded()
+        while self._grading_now:
+            yield self._next_graded()
+
+    def _stored(self, group: Group) -> list[Episode]:
+        episodes = self._store.read(self._step, self._split, group.task.id)
+        return [replace(e, task=group.task, group=group.index) for e in episodes if e.sample in group.samples]
+
+    def _blanks(self, groups: Iterable[Group]) -> Iterator[Episode]:
         for group in groups:
             self._open[group.index] = len(group.samples), []
-            stored = {episode.sample: episode for episode in self._store.read(self._step, self._split, group.task.id)}
+            stored = {episode.sample: episode for episode in self._stored(group)}
             for sample in group.samples:
                 if sample in stored:
-                    self._note(replace(stored[sample], task=group.task, group=group.index))
+                    self._note(stored[sample])
                 else:
                     teacher = group.taught and sample == group.samples[-1]
                     yield Episode(group.task, self._step, self._split, group.index, sample, teacher=teacher)
@@ -81,9 +96,11 @@ class Pass:
     def _note(self, episode: Episode) -> None:
         size, members = self._open[episode.group]
         members.append(episode)
-        if len(members) < size:
-            return
-        del self._open[episode.group]
+        if len(members) == size:
+            del self._open[episode.group]
+            self._settle(members)
+
+    def _settle(self, members: list[Episode]) -> None:
         members.sort(key=lambda member: member.sample)
         _check_same_start(members)
         self._grading_now += 1
