@@ -7,12 +7,12 @@ import grpoctl
 from .console import line
 from .options import Json
 from .outcome import deliver_with_progress
-from .tables import print_difference, print_figures, print_slice_differences, short_path
+from .tables import print_difference, print_figures, print_slice_differences, print_table, short_path
 
 
 def compare(
     refs: Annotated[list[str], typer.Argument(metavar="A [B ...]", help="Runs or checkpoints. A is the baseline.")],
-    metric: Annotated[str, typer.Option(help="reward, success, tokens, turns, or a reward part.")] = "reward",
+    metric: Annotated[str, typer.Option(help="reward, success, pass@K, tokens, turns, or a reward part.")] = "reward",
     force: Annotated[bool, typer.Option("--force", help="Compare despite other sampling or rewards.")] = False,
     json: Json = False,
 ) -> None:
@@ -26,7 +26,10 @@ def _print(results: dict[str, Any]) -> None:
     for result in results.get("comparisons", [results]):
         print_figures({f"{side.upper()}: {result[side]['label']}": result[side] for side in "ab"})
         print_slice_differences(result)
+        _print_pass_at_k(result["pass_at_k"])
         print_difference(result, result["metric"])
+        if needed := result["tasks_needed"]:
+            line(f"If the true change is this large, about {needed:,} tasks would settle it, 4 times in 5.")
         if seen := len(result["seen_in_training"]):
             line(f"{seen} of the {result['tasks']} tasks were seen in training.", "yellow")
         if result["unshared_tasks"]:
@@ -39,3 +42,10 @@ def _print(results: dict[str, Any]) -> None:
             "The p-values and verdicts are corrected for the number of comparisons (Holm); the intervals are not.",
             "dim",
         )
+
+
+def _print_pass_at_k(rows: list[dict[str, Any]]) -> None:
+    """pass@1 alone would only repeat the success rate."""
+    if len(rows) > 1:
+        cells = [[f"pass@{row['k']}", row["tasks"], f"{row['a']:.1%}", f"{row['b']:.1%}"] for row in rows]
+        print_table(["", "tasks", "A", "B"], cells)

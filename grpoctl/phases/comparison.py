@@ -1,6 +1,7 @@
 """Paired comparison of policies, task by task."""
 
 from dataclasses import asdict, dataclass
+from itertools import count
 from statistics import fmean
 
 from ..core.episode import Episode
@@ -12,10 +13,10 @@ from ..registry.episodes import EpisodeStore
 from ..registry.files import store_plot
 from ..registry.home import Home, open_home
 from ..registry.runs import TRAINING_KINDS, Run, all_runs, find_run, get_run
-from ..reporting.differences import paired
+from ..reporting.differences import ALPHA, paired, tasks_needed
 from ..reporting.plots import comparison
 from ..reporting.slices import slices
-from ..reporting.statistics import summarise, task_means
+from ..reporting.statistics import pass_chances, summarise, task_means
 from .conditions import changed_tasks, differences, reward_conditions, sampling_conditions
 from .configuration import ENVIRONMENT, Asked, configure
 from .evaluation import run_eval
@@ -24,8 +25,6 @@ from .provenance import input_hashes
 from .references import resolve
 from .seen import prompt_key, trained_on
 from .session import Result
-
-SIGNIFICANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -47,14 +46,19 @@ def compare(
     """Each of `others` against `first`. A training run alone is its start against its final test."""
     with open_home() as home:
         if not others:
-            return _compared(home, *_start_and_end(home, first), metric, force)
-        results = [_compared(home, *_sides(home, first, other, on_progress), metric, force) for other in others]
-    return results[0] if len(results) == 1 else {"comparisons": _holm(results)}
+            return _sized(_compared(home, *_start_and_end(home, first), metric, force))
+        pairs = (_sides(home, first, other, on_progress) for other in others)
+        results = [_compared(home, a, b, metric, force, len(others)) for a, b in pairs]
+    return _sized(results[0]) if len(results) == 1 else {"comparisons": list(map(_sized, _holm(results)))}
+
+
+def _sized(result: Result) -> Result:
+    return result if result["verdict"] == "unclear" else result | {"tasks_needed": None}
 
 
 def _start_and_end(home: Home, name: str) -> tuple[Side, Side]:
     run = get_run(home, name)
-    if run.kind not in TRAINING_KINDS or not run.result or not (end := _stored(home, name)):
+    if run.played_as not in TRAINING_KINDS or not run.result or not (end := _stored(home, name)):
         cure = (
             f"Finish it: grpoctl resume {name}"
             if run.status != "done"
@@ -70,7 +74,7 @@ def _stored(home: Home, ref: str) -> Side | None:
     if run and run.kind not in TRAINING_KINDS and "@" not in ref:
         if run.status != "done":
             raise UsageError(f"{ref} is {run.status}, and its quickest episodes are no fair sample. Finish it first.")
-        return Side(ref, run, EpisodeStore(home, ref).read())
+        return Side(ref, run, _standing_for(home, run))
     if run and "@" not in ref and not run.result:
         raise UsageError(f"{ref} is {run.status}. Finish it, or name one of its checkpoints, such as {ref}@last.")
     weights = resolve(home, ref)
@@ -78,6 +82,15 @@ def _stored(home: Home, ref: str) -> Side | None:
         tested = EpisodeStore(home, weights.run.name).read(weights.step, "test")
         return Side(ref, weights.run, tested) if tested else None
     return None
+
+
+def _standing_for(home: Home, run: Run) -> list[Episode]:
+    """A rescored training run holds many policies' episodes, and stands for its final test as that run does."""
+    if run.played_as not in TRAINING_KINDS:
+        return EpisodeStore(home, run.name).read()
+    if not run.result or "test" not in run.result:
+        raise UsageError(f"{run.name} has no final test, as {run.parent} had none. Rescore an `eval` of it instead.")
+    return EpisodeStore(home, run.name).read(run.result["checkpoint"], "test")
 
 
 def _sides(home: Home, first: str, second: str, on_progress: OnProgress | None) -> tuple[Side, Side]:
@@ -108,14 +121,14 @@ def _evaluated(home: Home, ref: str, like: Side | None, on_progress: OnProgress 
 def _same_conditions(side: Side) -> Layer:
     settings = build(flatten(side.run.settings))
     layer = within(flatten(side.run.settings), "run.seed", *ENVIRONMENT, "rollout", "eval")
-    if side.run.kind == "collect":
+    if side.run.played_as == "collect":
         layer["eval.temperature"] = settings.rollout.temperature
         layer |= {"eval.num_generations": settings.rollout.num_generations, "eval.passes": 1}
     picks = {"rollout.split": side.episodes[0].split, "rollout.task_ids": side.task_ids, "rollout.seeds": None}
     return layer | picks | {"rollout.policy": None}
 
 
-def _compared(home: Home, a: Side, b: Side, metric: str, force: bool) -> Result:
+def _compared(home: Home, a: Side, b: Side, metric: str, force: bool, comparisons: int = 1) -> Result:
     conditions = [reward_conditions(side.run) | sampling_conditions(side.run) for side in (a, b)]
     means_a, means_b = task_means(a.episodes, metric), task_means(b.episodes, metric)
     if not (shared := means_a.keys() & means_b.keys()):
@@ -131,6 +144,8 @@ def _compared(home: Home, a: Side, b: Side, metric: str, force: bool) -> Result:
     return {
         **asdict(paired(means_a, means_b)),
         "metric": metric,
+        "tasks_needed": tasks_needed(means_a, means_b, ALPHA / comparisons),
+        "pass_at_k": _pass_at_k(a, b),
         "a": _described(a, shared),
         "b": _described(b, shared),
         **_by_slice(a, means_a, means_b),
@@ -139,6 +154,18 @@ def _compared(home: Home, a: Side, b: Side, metric: str, force: bool) -> Result:
         "differences": different or None,
         "plot": str(plot),
     }
+
+
+def _pass_at_k(a: Side, b: Side) -> list[Result]:
+    """For k = 1, 2, 4, ..., each over the tasks that have k scored episodes on both sides."""
+    rows: list[Result] = []
+    for power in count():
+        chances = [pass_chances(side.episodes, 2**power) for side in (a, b)]
+        if not (shared := chances[0].keys() & chances[1].keys()):
+            break
+        mean_a, mean_b = (fmean(side[task] for task in shared) for side in chances)
+        rows.append({"k": 2**power, "tasks": len(shared), "a": mean_a, "b": mean_b})
+    return rows
 
 
 def _by_slice(side: Side, a: dict[str, float], b: dict[str, float]) -> Result:
@@ -168,5 +195,5 @@ def _holm(results: list[Result]) -> list[Result]:
     adjusted = 0.0
     for rank, result in enumerate(sorted(results, key=lambda result: result["p_value"])):
         adjusted = max(adjusted, min(1.0, (len(results) - rank) * result["p_value"]))
-        result |= {"p_value": adjusted, "verdict": result["verdict"] if adjusted < SIGNIFICANCE else "unclear"}
+        result |= {"p_value": adjusted, "verdict": result["verdict"] if adjusted < ALPHA else "unclear"}
     return results

@@ -16,7 +16,7 @@ JUDGING = ("mode", "combine", "weight", "rubric", "columns", "extra_body")
 
 def reward_conditions(run: Run) -> Conditions:
     """A user's code counts by its content, not by where it lies."""
-    settings, hashes = run.settings, run.provenance["hashes"]
+    settings, hashes = run.settings, run.hashes
     rewards = [parse_reward(spec) for spec in settings["reward"]["functions"]]
     return {
         "environment": settings["env"]["name"].rpartition(":")[2],
@@ -35,7 +35,7 @@ def sampling_conditions(run: Run) -> Conditions:
     keys = ["max_turns"]
     if rollout["policy"] and not api_model(rollout["policy"]):
         return {key: rollout[key] for key in keys}
-    temperature = run.settings["rollout" if run.kind == "collect" else "eval"]["temperature"]
+    temperature = run.settings["rollout" if run.played_as == "collect" else "eval"]["temperature"]
     keys += ["max_new_tokens", "max_context", "ignore_eos", *(["top_p", "top_k"] if temperature else [])]
     return {"temperature": temperature, **{key: rollout[key] for key in keys}}
 

@@ -1,20 +1,35 @@
 """One pass over some tasks: the work of `collect` and `eval`, and of training's validation and test."""
 
 import statistics
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from ..core.episode import Episode
 from ..core.errors import RunError, UsageError
 from ..core.progress import log
 from ..core.task import Split, Task
 from ..registry.metrics import has_metric
-from ..reporting.slices import slices
-from ..reporting.statistics import summarise
+from ..reporting.slices import sliced_figures
+from ..reporting.statistics import Tally
 from ..rollout.passes import Group
 from .picking import pick
 from .seen import seen_at_start
 from .session import Result, Session
+
+
+@dataclass(frozen=True)
+class Lineup(Sequence[Group]):
+    """A group for each task, made when it is asked for."""
+
+    tasks: Sequence[Task]
+    size: int
+
+    def __len__(self) -> int:
+        return len(self.tasks)
+
+    def __getitem__(self, index: Any) -> Any:
+        return Group(index, self.tasks[index], range(self.size))
 
 
 def run_collect(session: Session) -> Result:
@@ -22,10 +37,8 @@ def run_collect(session: Session) -> Result:
     split = settings.split or "train"
     tasks = _picked(session, split, settings.max_tasks)
     session.episodes.reopen_errors(0, split)
-    groups = [Group(index, task, range(settings.num_generations)) for index, task in enumerate(tasks)]
-    return _finish(
-        session, split, _figures(_scores(session.play(groups, 0, split, settings.temperature, "Collecting")))
-    )
+    groups = session.play(Lineup(tasks, settings.num_generations), 0, split, settings.temperature, "Collecting")
+    return _finish(session, split, figures_of(tasks, groups))
 
 
 def run_eval(session: Session) -> Result:
@@ -45,15 +58,24 @@ def evaluate(session: Session, tasks: Sequence[Task], step: int, split: Split, s
     size = settings.num_generations
     if not (split == "val" and has_metric(session.home, session.run.name, step, "val/reward")):  # Else it was acted on.
         session.episodes.reopen_errors(step, split)
-    groups = [Group(index, task, range(size * settings.passes)) for index, task in enumerate(tasks)]
-    episodes = _scores(session.play(groups, step, split, settings.temperature, stage))
+    groups = session.play(Lineup(tasks, size * settings.passes), step, split, settings.temperature, stage)
     if settings.passes == 1:
-        return _figures(episodes)
+        return figures_of(tasks, groups)
     if not settings.temperature and not session.settings.rollout.policy:
         log.warning("Greedy passes are all alike. For their spread to mean something, --set eval.temperature above 0.")
-    means = [summarise([e for e in episodes if e.sample // size == i]).mean_reward for i in range(settings.passes)]
+    passes = [Tally() for _ in range(settings.passes)]
+    figures = figures_of(tasks, _dealt(groups, passes, size))
+    means = [tally.summary().mean_reward for tally in passes]
     known = [mean for mean in means if mean is not None]
-    return _figures(episodes) | {"pass_means": means, "pass_spread": statistics.stdev(known) if known[1:] else None}
+    return figures | {"pass_means": means, "pass_spread": statistics.stdev(known) if known[1:] else None}
+
+
+def figures_of(tasks: Sequence[Task], played: Iterable[Sequence[Episode]]) -> Result:
+    """A pass can be far larger than memory, so its episodes are added up as they come."""
+    figures = sliced_figures(tasks, played)
+    if not figures["scored"]:
+        raise RunError(f"No reward function applied to any of {figures['episodes']} episodes: each returned None.")
+    return figures
 
 
 def as_metrics(figures: Result, prefix: str = "") -> dict[str, float]:
@@ -75,27 +97,11 @@ def _picked(session: Session, split: Split, limit: int | None) -> list[Task]:
     return tasks
 
 
-def _scores(groups: Iterable[list[Episode]]) -> list[Episode]:
-    """Without what figures do not need, as a pass can be far larger than memory; and in a fixed order."""
-    light = [
-        replace(e, messages=(), info={}, turns=tuple(replace(turn, prompt_ids=(), logprobs=()) for turn in e.turns))
-        for group in groups
-        for e in group
-    ]
-    return sorted(light, key=lambda episode: (episode.group, episode.sample))
-
-
-def _figures(episodes: Sequence[Episode]) -> Result:
-    summary = summarise(episodes)
-    if not summary.scored:
-        raise RunError(f"No reward function applied to any of {len(episodes)} episodes: each returned None.")
-    figures = asdict(summary)
-    for key, named in slices({episode.task.id: episode.task for episode in episodes}.values()).items():
-        parts = {name: set(ids) for name, ids in named.items()}
-        figures[key] = {
-            name: asdict(summarise([e for e in episodes if e.task.id in ids])) for name, ids in parts.items()
-        }
-    return figures
+def _dealt(groups: Iterable[list[Episode]], passes: Sequence[Tally], size: int) -> Iterator[list[Episode]]:
+    for group in groups:
+        for index, tally in enumerate(passes):
+            tally.add(group[index * size : (index + 1) * size])
+        yield group
 
 
 def _finish(session: Session, split: Split, figures: Result) -> Result:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import NormalDist, fmean, median
+from statistics import NormalDist, fmean, median, pstdev
 from typing import Literal
 
 from ..core.errors import UsageError
@@ -12,6 +12,7 @@ from .intervals import Z, is_pass_fail, score_interval, score_range, shares_of, 
 Verdict = Literal["better", "worse", "unclear"]
 
 ALPHA = 0.05
+POWER = 0.8
 GRID = 256
 """The most steps into which the test divides the largest difference, when there are many."""
 COUNTING_BUDGET = 200_000_000
@@ -60,6 +61,24 @@ def paired(a: Mapping[str, float], b: Mapping[str, float]) -> Difference:
         gained=sum(value > 0 for value in changes),
         lost=sum(value < 0 for value in changes),
     )
+
+
+def tasks_needed(a: Mapping[str, float], b: Mapping[str, float], alpha: float = ALPHA) -> int | None:
+    """How many tasks in all give a verdict 4 times in 5, if the truth is as these tasks have it. None if they tie.
+
+    From the normal approximation to the test's statistic, sum / sqrt(sum of squares), by the delta method.
+    """
+    changes = [change(a[task], b[task]) for task in a.keys() & b.keys()]
+    moved = [abs(value) for value in changes if value]
+    if not moved or abs(mean := fmean(changes)) < 1e-9 * max(moved):
+        return None
+    square, z = fmean(value**2 for value in changes), NormalDist().inv_cdf
+    spread = z(1 - alpha / 2) * math.sqrt(square) + z(POWER) * pstdev(c - mean * c**2 / (2 * square) for c in changes)
+    continuity = 2 * min(moved) / abs(mean)
+    # However large the changes, a verdict takes so many tasks that differ, and their number is itself a matter of luck.
+    fewest, share = math.floor(math.log2(2 / alpha)) + 1, len(moved) / len(changes)
+    enough_differ = (fewest + z(POWER) * math.sqrt(fewest * (1 - share))) / share
+    return math.ceil(max((spread / mean) ** 2 + continuity, enough_differ, len(changes) + 1))
 
 
 def change(old: float, new: float) -> float:

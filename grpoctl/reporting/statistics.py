@@ -1,6 +1,8 @@
 """What a set of episodes adds up to. The methods are described in docs/statistics.md."""
 
 import math
+import re
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,7 +13,18 @@ from ..core.errors import UsageError, unknown
 from .differences import Difference, paired
 from .intervals import Interval, mean_interval
 
-__all__ = ["Difference", "Interval", "Summary", "mean_interval", "paired", "pass_at_k", "summarise", "task_means"]
+__all__ = [
+    "Difference",
+    "Interval",
+    "Summary",
+    "Tally",
+    "mean_interval",
+    "paired",
+    "pass_at_k",
+    "pass_chances",
+    "summarise",
+    "task_means",
+]
 
 Measure = Callable[[Episode], float | None]
 
@@ -40,41 +53,83 @@ class Summary:
     mean_tokens: float | None
 
 
-def summarise(episodes: Sequence[Episode]) -> Summary:
-    scored = _scored(episodes)
-    measures = _measures(scored)
-    outcomes = Counter[str](episode.outcome for episode in episodes)
-    reward, success = _estimate(scored, measures["reward"]), _estimate(scored, measures.get("success"))
-    return Summary(
-        episodes=len(episodes),
-        tasks=len({episode.task.id for episode in episodes}),
-        scored=len(scored),
-        errors=outcomes["error"],
-        mean_reward=reward.mean if reward else None,
-        ci_low=reward.low if reward else None,
-        ci_high=reward.high if reward else None,
-        success_rate=success.mean if success else None,
-        success_rate_all=_passes(scored) / (len(scored) + outcomes["error"]) if success else None,
-        success_low=success.low if success else None,
-        success_high=success.high if success else None,
-        parts=_part_means(scored),
-        outcomes=dict(outcomes.most_common()),
-        mean_tokens=fmean(episode.reply_tokens for episode in scored) if "tokens" in measures else None,
-    )
+class Tally:
+    """Adds episodes up a task at a time, keeping a few numbers for each. The order of the tasks changes nothing."""
+
+    def __init__(self, tasks: Iterable[Sequence[Episode]] = ()) -> None:
+        self._tasks, self._outcomes = 0, Counter[str]()
+        self._sizes, self._rewards, self._passes = array("d"), array("d"), array("d")
+        self._parts: dict[str, array[float]] = defaultdict(lambda: array("d"))
+        self._reports = Counter[str]()
+        self._tokens, self._recorded = 0, set[str]()
+        for episodes in tasks:
+            self.add(episodes)
+
+    def add(self, episodes: Sequence[Episode]) -> None:
+        """All the episodes of one task."""
+        self._tasks += 1
+        self._outcomes.update(episode.outcome for episode in episodes)
+        if not (scored := _scored(episodes)):
+            return
+        self._sizes.append(len(scored))
+        self._rewards.append(math.fsum(episode.reward or 0.0 for episode in scored))
+        self._passes.append(sum(bool(episode.success) for episode in scored))
+        self._tokens += sum(episode.reply_tokens for episode in scored)
+        self._recorded.update(_measures(scored))
+        for name, values in _part_values(scored).items():
+            self._parts[name].append(math.fsum(values))
+            self._reports[name] += len(values)
+
+    def summary(self) -> Summary:
+        scored, errors = int(sum(self._sizes)), self._outcomes["error"]
+        reward = self._estimate(self._rewards) if scored else None
+        success = self._estimate(self._passes) if "success" in self._recorded else None
+        return Summary(
+            episodes=self._outcomes.total(),
+            tasks=self._tasks,
+            scored=scored,
+            errors=errors,
+            mean_reward=reward.mean if reward else None,
+            ci_low=reward.low if reward else None,
+            ci_high=reward.high if reward else None,
+            success_rate=success.mean if success else None,
+            success_rate_all=sum(self._passes) / (scored + errors) if success else None,
+            success_low=success.low if success else None,
+            success_high=success.high if success else None,
+            parts={name: math.fsum(self._parts[name]) / self._reports[name] for name in sorted(self._parts)},
+            outcomes=dict(sorted(self._outcomes.items(), key=lambda item: (-item[1], item[0]))),
+            mean_tokens=self._tokens / scored if "tokens" in self._recorded else None,
+        )
+
+    def _estimate(self, totals: Sequence[float]) -> Interval:
+        tasks = sorted((total / size, size) for total, size in zip(totals, self._sizes, strict=True))
+        return mean_interval([mean for mean, _ in tasks], [size for _, size in tasks])
+
+
+def summarise(episodes: Iterable[Episode]) -> Summary:
+    tasks: dict[str, list[Episode]] = defaultdict(list)
+    for episode in episodes:
+        tasks[episode.task.id].append(episode)
+    return Tally(tasks.values()).summary()
 
 
 def task_means(episodes: Sequence[Episode], metric: str) -> dict[str, float]:
-    """Each task's mean `reward`, `success`, `tokens`, `turns` or named part, over its scored episodes."""
+    """Each task's mean `reward`, `success`, `tokens`, `turns` or named part over its scored episodes, or `pass@K`."""
     scored = _scored(episodes)
     if not scored:
         return {}
     measures = _measures(scored)
     if metric in measures:
         measure = measures[metric]
-    elif metric in (parts := _part_means(scored)):
+    elif metric in (parts := sorted(_part_values(scored))):
         measure = lambda episode: episode.parts.get(metric)  # noqa: E731
-    elif metric in ("success", "tokens"):
-        raise UsageError(f"These episodes record no {metric}. Choose from: {', '.join([*measures, *parts])}.")
+    elif (k := re.fullmatch(r"pass@([1-9]\d{0,8})", metric)) and "success" in measures:
+        if not (chances := pass_chances(scored, int(k[1]))):
+            raise UsageError(f"{metric} needs {k[1]} scored episodes of a task. Play with --num-generations {k[1]}.")
+        return chances
+    elif k or metric in ("success", "tokens"):
+        missing = "success" if k else metric
+        raise UsageError(f"These episodes record no {missing}. Choose from: {', '.join([*measures, *parts])}.")
     else:
         raise unknown("metric", metric, [*measures, *parts])
     return {task: fmean(values) for task, values in _by_task(scored, measure).items()}
@@ -82,12 +137,17 @@ def task_means(episodes: Sequence[Episode], metric: str) -> dict[str, float]:
 
 def pass_at_k(episodes: Sequence[Episode], k: int) -> float | None:
     """The chance that one of k tries succeeds (Chen et al. 2021), over the tasks with k or more scored episodes."""
+    chances = pass_chances(episodes, k)
+    return fmean(chances.values()) if chances else None
+
+
+def pass_chances(episodes: Sequence[Episode], k: int) -> dict[str, float]:
+    """Each task's pass@k."""
     if k < 1:
         raise UsageError(f"pass@k needs a k of 1 or more, not {k}.")
     scored = _scored(episodes)
-    groups = _by_task(scored, _measures(scored).get("success")).values()
-    chances = [1 - math.comb(group.count(0), k) / math.comb(len(group), k) for group in groups if len(group) >= k]
-    return fmean(chances) if chances else None
+    tries = _by_task(scored, _measures(scored).get("success")).items()
+    return {task: 1 - math.comb(won.count(0), k) / math.comb(len(won), k) for task, won in tries if len(won) >= k}
 
 
 def _scored(episodes: Iterable[Episode]) -> list[Episode]:
@@ -96,10 +156,6 @@ def _scored(episodes: Iterable[Episode]) -> list[Episode]:
 
 def _finite(value: float | None) -> bool:
     return value is not None and math.isfinite(value)
-
-
-def _passes(scored: Iterable[Episode]) -> int:
-    return sum(bool(episode.success) for episode in scored)
 
 
 def _turns(episode: Episode) -> int:
@@ -127,15 +183,10 @@ def _by_task(scored: Iterable[Episode], measure: Measure | None) -> dict[str, li
     return groups
 
 
-def _estimate(scored: Iterable[Episode], measure: Measure | None) -> Interval | None:
-    groups = _by_task(scored, measure).values()
-    return mean_interval([fmean(group) for group in groups], [len(group) for group in groups]) if groups else None
-
-
-def _part_means(scored: Iterable[Episode]) -> dict[str, float]:
+def _part_values(scored: Iterable[Episode]) -> dict[str, list[float]]:
     values: dict[str, list[float]] = defaultdict(list)
     for episode in scored:
         for name, value in episode.parts.items():
             if _finite(value):
                 values[name].append(value)
-    return {name: fmean(values[name]) for name in sorted(values)}
+    return values

@@ -71,3 +71,36 @@ def test_two_training_runs_are_compared_on_their_final_tests(cli, two_turns):
     result = cli.json("compare", "run1", "run2")
     assert result["delta"] == pytest.approx(second["test"]["mean_reward"] - first["test"]["mean_reward"])
     assert len(cli.json("runs")) == 2
+
+
+def test_only_an_unclear_verdict_gets_a_number_of_tasks_and_more_comparisons_need_more(cli, scripted):
+    scripted("a", range(3))
+    scripted("b", range(3, 18))
+    scripted("c", range(5))
+    alone = cli.json("compare", "a", "c")["tasks_needed"]
+    clear, corrected = (result["tasks_needed"] for result in cli.json("compare", "a", "b", "c")["comparisons"])
+    assert clear is None and 30 < alone < corrected
+    assert cli.json("compare", "a", "a")["tasks_needed"] is None
+    assert f"about {alone} tasks" in cli("compare", "a", "c").stdout
+
+
+def test_pass_at_k_is_listed_and_can_be_the_metric(cli, write):
+    write("tasks.jsonl", "".join(f'{{"prompt": "{n}", "answer": "yes"}}\n' for n in range(8)))
+    write(
+        "p.py",
+        """
+        asked = []
+        def once(messages):
+            asked.append(messages[0]["content"])
+            return "yes" if asked.count(asked[-1]) == 1 else "no"
+        """,
+    )
+    options = ["--data", "tasks.jsonl", "--reward", "exact_match", "--num-generations", 4, "--max-concurrency", 1]
+    for policy in ("noop", "p.py:once"):
+        cli("collect", *options, "--policy", policy)
+    rows = cli.json("compare", "run1", "run2")["pass_at_k"]
+    assert [tuple(row.values()) for row in rows] == [(1, 8, 0, 0.25), (2, 8, 0, 0.5), (4, 8, 0, 1)]
+    result = cli.json("compare", "run1", "run2", "--metric", "pass@2")
+    assert (result["delta"], result["verdict"]) == (0.5, "better")
+    assert "pass@4" in cli("compare", "run1", "run2").stdout
+    assert "--num-generations 5" in cli("compare", "run1", "run2", "--metric", "pass@5", status=2).stderr

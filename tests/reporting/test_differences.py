@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from grpoctl.core.errors import UsageError
+from grpoctl.reporting.differences import sign_flip, tasks_needed
 from grpoctl.reporting.statistics import paired
 
 SIMULATION = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "interval_coverage.py"))
@@ -122,3 +123,12 @@ def test_graded_coverage_by_simulation(scenario, tasks, trials):
 
 def test_equal_graded_policies_seldom_get_a_verdict():
     assert SIMULATION["pair_rates"]("graded, equal", 30, 1000)[1] <= 0.06
+
+
+@pytest.mark.parametrize(
+    "changes", [[1] * 2 + [0] * 28, [1] * 8 + [-1] * 4 + [0] * 18, [0.3, -0.2, 0.5, 0.1, -0.35, 0.25], [0.5, 0.1, 0, 0]]
+)
+def test_the_tasks_needed_give_a_verdict_about_4_times_in_5(changes):
+    tasks = tasks_needed(dict.fromkeys(range(len(changes)), 0), dict(enumerate(changes)))
+    draws = np.random.default_rng(0).choice(changes, (300, tasks))
+    assert 0.75 <= np.mean([sign_flip(draw.tolist()) < 0.05 for draw in draws]) <= 0.97
