@@ -1,14 +1,17 @@
 import json as jsonlib
 import textwrap
+from functools import partial
 from typing import Annotated, Any
 
 import typer
+from rich.text import Text
 
 import grpoctl
 
 from .console import line, out, plain
+from .curve import reward_curve
 from .options import Json
-from .outcome import deliver
+from .outcome import deliver, deliver_with_progress
 from .tables import number, print_result, print_table
 
 ROLE_STYLES = {"assistant": "bold green", "user": "bold blue"}
@@ -23,15 +26,26 @@ def show(
     split: Annotated[str | None, typer.Option(metavar="train|val|test", help="Only this split's.")] = None,
     task: Annotated[str | None, typer.Option(metavar="ID", help="Only this task's.")] = None,
     errors: Annotated[bool, typer.Option("--errors", help="Only episodes that ended in an error.")] = False,
+    best: Annotated[bool, typer.Option("--best", help="Those with the highest rewards, from any step.")] = False,
+    worst: Annotated[bool, typer.Option("--worst", help="Those with the lowest rewards, from any step.")] = False,
+    search: Annotated[str | None, typer.Option(metavar="TEXT", help="Only those that hold this, in any case.")] = None,
+    tokens: Annotated[bool, typer.Option("--tokens", help="Decode the stored tokens, and mark those trained.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", help="Watch a live run until it ends.")] = False,
     json: Json = False,
 ) -> None:
-    """Print a run's results and transcripts. With --json, its settings and provenance too."""
-    deliver(
-        lambda: grpoctl.show(run, episodes=episodes, step=step, split=split, task=task, errors=errors), json, _print
-    )
+    """Print a run's results, diagnosis and transcripts. With --json, its settings and provenance too."""
+    filters: dict[str, Any] = {"step": step, "split": split, "task": task, "search": search}
+    filters |= {"errors": errors, "best": best, "worst": worst}
+    look = partial(grpoctl.show, run, episodes=episodes, tokens=tokens, **filters)
+    if follow:
+        deliver_with_progress(
+            lambda watch: look(follow=True, on_progress=watch), json, partial(_print, wanted=episodes)
+        )
+    else:
+        deliver(look, json, partial(_print, wanted=episodes))
 
 
-def _print(run: dict[str, Any]) -> None:
+def _print(run: dict[str, Any], wanted: int) -> None:
     line(f"{run['name']}: {run['kind']}, {run['status']}, {run['stored_episodes']} episodes stored", "bold")
     line(f"{run['model']} on {run['env']}")
     if run["parent"]:
@@ -41,16 +55,23 @@ def _print(run: dict[str, Any]) -> None:
     if run["status"] in ("interrupted", "failed"):
         line(f"To go on: grpoctl resume {run['name']}")
     _print_steps({name: dict(run["metrics"][name]) for name in COLUMNS if name in run["metrics"]})
+    for row in reward_curve(run["metrics"]):
+        line(row)
     print_result(run["result"] or {})
+    for finding in run["findings"]:
+        line(f"Finding: {finding['name']}", "bold yellow")
+        line(f"  {finding['evidence']}\n  {finding['cure']}")
     for push in run["pushes"]:
         place = f"{push['repo']}/{push['folder']}".rstrip("/")
         line(f"Pushed: step {push['step']} to the {push['repo_type']} {place}, commit {push['commit_id']}")
     for episode in run["episodes"]:
         _print_episode(episode)
+    if wanted and run["stored_episodes"] and not run["episodes"]:
+        line("No episode matches.", "yellow")
 
 
 def _print_steps(series: dict[str, dict[int, float]]) -> None:
-    if "loss" not in series:
+    if not series.keys() & {"loss", "groups_with_signal"}:
         return
     steps = sorted({step for values in series.values() for step in values})
     shown = steps[:: -1 - len(steps) // MOST_STEPS][::-1]
@@ -60,10 +81,12 @@ def _print_steps(series: dict[str, dict[int, float]]) -> None:
 
 def _print_episode(episode: dict[str, Any]) -> None:
     out.rule(plain(f"{episode['split']} task {episode['task_id']}, step {episode['step']}, sample {episode['sample']}"))
-    for message in episode["messages"]:
-        role = "teacher" if episode["teacher"] and message["role"] == "assistant" else message["role"]
-        line(role, ROLE_STYLES.get(message["role"], "bold"))
-        line(textwrap.indent(message["content"], "  "))
+    if episode.get("tokens"):
+        _print_tokens(episode["tokens"])
+    else:
+        if "tokens" in episode:
+            line("It has no tokens to show, so these are its messages.", "dim")
+        _print_messages(episode)
     parts = ", ".join(f"{name} {value:.3g}" for name, value in episode["parts"].items())
     line(
         f"{episode['outcome']}, reward {number(episode['reward']) or 'none'}" + (f" ({parts})" if parts else ""), "bold"
@@ -72,3 +95,17 @@ def _print_episode(episode: dict[str, Any]) -> None:
         line(f"{name}: {value if isinstance(value, str) else jsonlib.dumps(value, ensure_ascii=False)}")
     if episode["error"]:
         line(episode["error"], "red")
+
+
+def _print_messages(episode: dict[str, Any]) -> None:
+    for message in episode["messages"]:
+        role = "teacher" if episode["teacher"] and message["role"] == "assistant" else message["role"]
+        line(role, ROLE_STYLES.get(message["role"], "bold"))
+        line(textwrap.indent(plain(message["content"]).plain, "  "))
+
+
+def _print_tokens(spans: list[dict[str, Any]]) -> None:
+    """Brackets as well as colour, which a pipe would lose."""
+    line("The policy sampled the tokens in ⟦ ⟧, and only those carry loss.", "dim")
+    pieces = (plain(f"⟦{span['text']}⟧", "green") if span["trained"] else plain(span["text"]) for span in spans)
+    out.print(Text.assemble(*pieces), soft_wrap=True)

@@ -1,16 +1,22 @@
 """Looking into the registry, also while runs are live. Nothing here imports a heavy library."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from ..core.episode import Episode
-from ..registry.episodes import EpisodeStore
+from ..core.errors import UsageError, unknown
+from ..core.progress import OnProgress
+from ..core.task import SPLITS
+from ..registry.episodes import EpisodeStore, Filter
 from ..registry.files import stored_files
 from ..registry.home import Home, home_exists, open_home
 from ..registry.metrics import read_metrics
 from ..registry.pushes import read_pushes
 from ..registry.query import query
 from ..registry.runs import Run, all_runs, get_run, lineage
+from .diagnosing import findings
+from .following import follow_run
+from .tokens import marked_tokens
 
 
 def runs() -> list[dict[str, Any]]:
@@ -29,25 +35,46 @@ def show(
     split: str | None = None,
     task: str | None = None,
     errors: bool = False,
+    best: bool = False,
+    worst: bool = False,
+    search: str | None = None,
+    tokens: bool = False,
+    follow: bool = False,
+    on_progress: OnProgress | None = None,
 ) -> dict[str, Any]:
-    """A run with its settings, results and files, and the transcripts of the first `episodes` that match."""
+    """A run with its settings, results, diagnosis and files, and the transcripts of the first `episodes` that match.
+
+    `tokens` adds each one's tokens as text. `follow` first waits for a live run to end, and tells `on_progress`.
+    """
+    if best + worst + errors > 1:
+        raise UsageError("--best, --worst and --errors each pick other episodes. Give one of them.")
+    if split not in (None, *SPLITS):
+        raise unknown("split", split or "", SPLITS)
+    wanted = Filter(
+        step, split, task, "error" if errors else None, search, "best" if best else "worst" if worst else None
+    )
     with open_home() as home:
+        if follow:
+            follow_run(home, run, on_progress or (lambda _: None))
         found, store = get_run(home, run), EpisodeStore(home, run)
-        if found.kind == "train" and step is None and task is None and not errors and split in (None, "train"):
-            step, split = store.last_step(), "train" if store.last_step() else None
-        shown = store.read(step, split, task, limit=episodes, outcome="error" if errors else None)
+        shown = list(store.find(_narrowed(wanted, found, store), episodes))
+        transcripts = [_transcript(episode) for episode in shown]
+        if tokens:
+            for transcript, spans in zip(transcripts, marked_tokens(found, shown), strict=True):
+                transcript["tokens"] = spans
         return {
             **_headline(found),
             "error": found.error,
             "lineage": [ancestor.name for ancestor in lineage(home, found)],
             "stored_episodes": store.count(),
             "result": found.result and with_full_paths(home, found.result),
+            "findings": findings(home, found),
             "metrics": read_metrics(home, run),
             "files": [{**asdict(stored), "path": str(stored.path)} for stored in stored_files(home, run)],
             "pushes": [asdict(push) for push in read_pushes(home, run)],
             "settings": found.settings,
             "provenance": found.provenance,
-            "episodes": [_transcript(episode) for episode in shown],
+            "episodes": transcripts,
         }
 
 
@@ -63,6 +90,13 @@ def with_full_paths(home: Home, result: dict[str, Any]) -> dict[str, Any]:
         return result
     plots = [str(home.path / plot) for plot in result.get("plots", [])]
     return result | {"adapter": str(home.path / result["adapter"]), "plots": plots}
+
+
+def _narrowed(wanted: Filter, run: Run, store: EpisodeStore) -> Filter:
+    """Where nothing else is asked for, a training run shows its last step."""
+    if run.played_as == "train" and wanted in (Filter(), Filter(split="train")) and (step := store.last_step()):
+        return replace(wanted, step=step, split="train")
+    return wanted
 
 
 def _headline(run: Run) -> dict[str, Any]:
