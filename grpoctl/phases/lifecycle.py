@@ -59,7 +59,7 @@ def carry_on(
     with claim(home, name):
         run = get_run(home, name)
         settings = build(flatten(run.settings))
-        start = resolve(home, settings.model.adapter)
+        start = resolve(home, None if run.kind == "rescore" else settings.model.adapter)
         refuse_changes(name, run.provenance["hashes"], input_hashes(settings, start))
         if (then := run.provenance["versions"]) != (present := versions()):
             moved = ", ".join(

@@ -59,7 +59,8 @@ class Session:
         self._on_progress = on_progress
         self._held = ExitStack()
         # Both are found now, so that a mistake in either shows before any weights load.
-        self._endpoint = self._open_endpoint(self.settings.rollout.policy or self.settings.teacher.policy)
+        player = None if run.kind == "rescore" else self.settings.rollout.policy or self.settings.teacher.policy
+        self._endpoint = self._open_endpoint(player)
         teacher = self.settings.teacher.policy
         self._teacher = self._script(teacher, self.settings.rollout.temperature) if teacher else None
 
