@@ -5,7 +5,24 @@ import sys
 
 import typer
 
-from . import check, collect, compare, demo, dpo, evaluate, export, gc, push, resume, runs, sft, show, sql, train
+from . import (
+    check,
+    collect,
+    compare,
+    demo,
+    dpo,
+    evaluate,
+    export,
+    gc,
+    push,
+    rescore,
+    resume,
+    runs,
+    sft,
+    show,
+    sql,
+    train,
+)
 
 app = typer.Typer(
     help="Train language models with GRPO in environments. Every episode is kept in one registry, $GRPOCTL_HOME.",
@@ -24,6 +41,7 @@ for command in (
     runs.runs,
     show.show,
     sql.sql,
+    rescore.rescore,
     check.check,
     gc.gc,
 ):

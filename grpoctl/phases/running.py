@@ -15,6 +15,10 @@ from .configuration import Asked, configure
 from .evaluation import run_collect, run_eval
 from .inspection import with_full_paths
 from .lifecycle import begin, carry_on
+from .provenance import input_hashes
+from .references import Reference
+from .rescore_settings import rescore_settings
+from .rescoring import check_source, run_rescore
 from .session import Result, Session, Work
 
 
@@ -36,6 +40,7 @@ WORK: dict[str, Work] = {
     "train": _train,
     "sft": _warm_start,
     "dpo": _warm_start,
+    "rescore": run_rescore,
 }
 DEFAULTS: dict[str, dict[str, Any]] = {
     "sft": {"train.num_train_epochs": 3, "train.lr_scheduler_type": "linear"},
@@ -90,6 +95,38 @@ evaluate = _phase("evaluate", "eval", "Play held-out tasks, and give their stati
 train = _phase("train", "train", "Train with GRPO, validating on the way, and end with a held-out test.")
 sft = _phase("sft", "sft", "Imitate the best episodes of `train.from_run`, or the examples in `warm_start.data`.")
 dpo = _phase("dpo", "dpo", "Learn preferences from the groups of `train.from_run`, or the pairs in `warm_start.data`.")
+
+
+def rescore(
+    run: str,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    name: str | None = None,
+    on_progress: OnProgress | None = None,
+) -> Result:
+    """Grade a run's stored episodes again, as a new run, without the model.
+
+    `settings` are those of grading, such as `reward.functions` or `judge.model`. The environment's own reward stays.
+    """
+    with open_home() as home:
+        source = get_run(home, run)
+        check_source(home, source)
+        resolved = rescore_settings(source, settings or {})
+        hashes = {key: value for key, value in input_hashes(resolved, Reference()).items() if _of_a_reward(key)}
+        provenance = {
+            "hashes": hashes,
+            "pins": {key: value for key, value in source.provenance.get("pins", {}).items() if key == "the tokenizer"},
+            "played_as": source.played_as,
+            "played_with": {key: value for key, value in source.hashes.items() if not _of_a_reward(key)},
+        }
+        step = (source.result or {}).get("checkpoint") if source.kind in TRAINING_KINDS else None
+        return begin(
+            home, "rescore", name, resolved, Reference(run=source, step=step), _work, on_progress, **provenance
+        )
+
+
+def _of_a_reward(hashed: str) -> bool:
+    return hashed.startswith("the code of the reward ")
 
 
 def resume(run: str, *, steps: int | None = None, on_progress: OnProgress | None = None) -> Result:

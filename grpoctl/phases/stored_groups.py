@@ -19,7 +19,7 @@ def stored_groups(session: Session, tasks: list[Task]) -> tuple[list[list[Episod
     if not session.settings.train.from_run:
         return [], False
     source, run = get_run(session.home, session.settings.train.from_run), session.run
-    if source.kind != "collect" or source.status != "done":
+    if source.played_as != "collect" or source.status != "done":
         raise UsageError(
             f"--from-run takes a finished `collect`, and {source.name} is a {source.status} {source.kind}."
         )
@@ -50,7 +50,7 @@ def stored_groups(session: Session, tasks: list[Task]) -> tuple[list[list[Episod
 def _policy(run: Run) -> dict[str, object]:
     model, rollout = run.settings["model"], run.settings["rollout"]
     return {
-        **{name: run.provenance["hashes"].get(name) for name in POLICY_INPUTS},
+        **{name: run.hashes.get(name) for name in POLICY_INPUTS},
         **{f"model.{key}": model[key] for key in ("name", "revision", "load_in_4bit")},
         **{key: rollout[key] for key in ("temperature", "top_p", "top_k")},
     }

@@ -20,7 +20,7 @@ def from_run(session: Session, name: str) -> list[Demonstration]:
     source = get_run(session.home, name)
     if source.status != "done":
         raise UsageError(f"{name} is {source.status}. Finish it first: grpoctl resume {name}")
-    stored = EpisodeStore(session.home, name).read(split="train" if source.kind in TRAINING_KINDS else None)
+    stored = EpisodeStore(session.home, name).read(split="train" if source.played_as in TRAINING_KINDS else None)
     scored = [episode for episode in stored if episode.graded and episode.reward is not None]
     if not scored:
         raise UsageError(f"{name} has no scored episodes to learn from. Make some with `grpoctl collect`.")
@@ -36,7 +36,7 @@ def from_run(session: Session, name: str) -> list[Demonstration]:
 
 
 def _tokenizer(run: Run) -> tuple[str | None, str | None]:
-    return run.provenance.get("pins", {}).get("the tokenizer"), run.provenance["hashes"].get("the chat template file")
+    return run.provenance.get("pins", {}).get("the tokenizer"), run.hashes.get("the chat template file")
 
 
 def _reward(episode: Episode) -> float:

@@ -119,3 +119,12 @@ def test_a_judge_alone_is_a_reward_that_trains(cli, server, letters):
     result = cli.json("train", *options, "--steps", 14, "--learning-rate", 0.02, "--holdout", 0.2)
     assert result["difference"]["verdict"] == "better"
     assert cli.json("check", *options)["passed"]
+
+
+def test_a_rescore_takes_a_judge_on_and_off(cli, judged, server):
+    cli(*judged[:-2])
+    assert cli.json("rescore", "run1", "--judge", "wise")["mean_reward"] == pytest.approx(0.15)
+    assert cli.json("rescore", "run2", "--set", "judge.combine=add")["mean_reward"] == pytest.approx(2.15)
+    asked = len(server.requests)
+    assert "judge" not in cli.json("rescore", "run2", "--reward", "length")["parts"]
+    assert len(server.requests) == asked == 8

@@ -1,0 +1,40 @@
+"""A rescore's settings: those under which its source was played, with another way of grading."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..core.errors import UsageError
+from ..core.layers import Layer, build, changed, flatten, within, without
+from ..core.settings import Settings
+from ..inputs.plugins import absolute, parse_reward
+from ..registry.runs import TRAINING_KINDS, Run
+from .remote import settled_judge
+
+GRADING = ("reward.functions", "reward.args", "reward.timeout", "judge", "api", "sandbox", "rollout.retries")
+
+
+def rescore_settings(source: Run, asked: Mapping[str, Any]) -> Settings:
+    """Naming a reward or a judge sets aside both of the source's. Otherwise they grade again, as they are now."""
+    given = flatten(asked)
+    if others := without(given, *GRADING, "run.report_to"):
+        raise UsageError(f"rescore plays nothing, so it cannot change {min(others)}. It takes: {', '.join(GRADING)}.")
+    kept = without(flatten(source.settings), "teacher", "reward.shuffle", "run.report_to")
+    specs = build(given).reward.functions
+    if "reward.functions" in given or given.get("judge.model"):
+        arguments = within(kept, *(f"reward.args.{parse_reward(spec).name}" for spec in specs))
+        kept = without(kept, "reward.functions", "reward.args", "judge") | arguments
+        given["reward.functions"] = list(map(_from_any_folder, specs))
+    settings = build(kept | given | {"model.device": "cpu"} | _weights(source))
+    return changed(settings, settled_judge(settings))
+
+
+def _from_any_folder(spec: str) -> str:
+    target = parse_reward(spec).target
+    return spec.replace(target, absolute(target), 1)
+
+
+def _weights(source: Run) -> Layer:
+    """As a REF, the rescore means the weights that its source means."""
+    if source.kind not in TRAINING_KINDS:
+        return {}
+    return {"model.adapter": f"{source.name}@{source.result['checkpoint']}" if source.result else source.name}

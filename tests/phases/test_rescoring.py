@@ -1,0 +1,134 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+import grpoctl
+
+REWARDS = """
+    import os
+
+    def length(completion):
+        return len(completion) / 100
+
+    def spaces(completion):
+        with open("graded", "a") as log:
+            log.write(".")
+        return completion.count(" ") + len(completion) % 3
+
+    def fragile(completion, prompt):
+        if os.path.exists("broken") and open("broken").read() in str(prompt):
+            raise ValueError("no grade today")
+        return 1.0
+"""
+POLICY = "def reply(messages):\n    return 'ab c' * int(messages[0]['content'].split()[1][-1])\n"
+SMALL = ["--num-generations", 3, "--groups-per-step", 2, "--learning-rate", 0.01]
+
+
+def episodes(cli, run):
+    columns = "step, split, task_id, sample, reward, outcome, messages, parts, success, teacher"
+    return cli.json("sql", f"SELECT {columns} FROM episodes WHERE run = '{run}' ORDER BY 1, 2, 3, 4")
+
+
+@pytest.fixture
+def collect(cli, write, two_turns):
+    write("r.py", REWARDS)
+    options = [*two_turns[2:], "--policy", write("p.py", POLICY) + ":reply", "--seeds", "0:6", "--num-generations", 2]
+    return lambda *more: cli.json("collect", *options, *more)
+
+
+def test_it_equals_a_collect_with_that_reward_and_plays_nothing(cli, collect):
+    collect("--reward", "r.py:length@2")
+    direct, before = collect("--reward", "r.py:spaces"), episodes(cli, "run1")
+    Path("resets").write_text("")
+    result = cli.json("rescore", "run1", "--reward", "r.py:spaces")
+    assert result == direct | {"run": "run3", "source": "run1"}
+    assert episodes(cli, "run3") == episodes(cli, "run2") != before == episodes(cli, "run1")
+    assert Path("resets").read_text() == ""
+    assert [(run["kind"], run["parent"]) for run in cli.json("runs")[2:]] == [("rescore", "run1")]
+    assert cli.json("compare", "run2", "run3")["delta"] == 0
+    assert "rewards is" in cli("compare", "run1", "run3", status=2).stderr
+    cli("rescore", "run3", "--reward", "r.py:length@2")
+    assert episodes(cli, "run4") == before
+
+
+def test_an_edited_reward_grades_again_and_an_edited_environment_does_not_count(cli, collect):
+    first = collect("--reward", "r.py:fragile")
+    Path("r.py").write_text(Path("r.py").read_text().replace("return 1.0", "return 3.0"))
+    Path("my_env.py").write_text(Path("my_env.py").read_text().replace("/ 8", "/ 4"))
+    assert cli.json("rescore", "run1")["mean_reward"] == pytest.approx(first["mean_reward"] + 2)
+    collect("--reward", "r.py:fragile")
+    assert "the environment's code is" in cli("compare", "run2", "run3", status=2).stderr
+
+
+def test_a_stopped_rescore_grades_only_the_rest(cli, collect):
+    collect()
+    whole = cli.json("rescore", "run1", "--reward", "r.py:spaces")
+
+    def stop(event):
+        if event.done >= 4:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        grpoctl.rescore("run1", {"reward.functions": ["r.py:spaces"]}, on_progress=stop)
+    Path("graded").write_text("")
+    assert cli.json("resume", "run3") == whole | {"run": "run3"}
+    assert episodes(cli, "run3") == episodes(cli, "run2")
+    assert len(Path("graded").read_text()) == 8
+
+
+def test_a_graders_errors_are_no_scores_and_are_mended_by_a_resume(cli, collect):
+    Path("broken").write_text("Task 2")
+    assert collect("--reward", "r.py:fragile")["errors"] == 2
+    assert cli.json("rescore", "run1", "--reward", "r.py:length")["errors"] == 0
+    assert cli.json("rescore", "run1")["errors"] == 2
+    Path("broken").write_text("Task")
+    assert "no grade today" in cli("rescore", "run1", status=1).stderr
+    Path("broken").unlink()
+    assert [cli.json("resume", run)["scored"] for run in ("run3", "run4")] == [12, 12]
+
+
+def test_what_failed_in_play_stays_an_error(cli, collect, write):
+    write("p.py", POLICY.replace("    return", "    assert 'Task 1' != messages[0]['content']\n    return"))
+    collect()
+    assert [cli.json(*command)["errors"] for command in (["rescore", "run1"], ["resume", "run2"])] == [2, 2]
+    assert cli.json("show", "run2")["stored_episodes"] == 12
+
+
+def test_bad_requests_leave_no_run(cli, collect):
+    collect()
+    assert "cannot change rollout.top_k" in cli("rescore", "run1", "--set", "rollout.top_k=2", status=2).stderr
+    assert "needs 'answer'" in cli("rescore", "run1", "--reward", "exact_match", status=2).stderr
+    assert "Unknown run" in cli("rescore", "run7", status=2).stderr
+    assert len(cli.json("runs")) == 1
+
+
+def test_a_training_run_keeps_its_steps_its_final_test_and_its_teacher_apart(cli, write, two_turns, tmp_path):
+    model = shutil.copytree(two_turns[1], tmp_path / "model")
+    teacher = write("t.py", "def reply(messages):\n    return 'z' * 500\n") + ":reply"
+    trained = cli.json("train", "--model", model, *two_turns[2:], "--steps", 2, *SMALL, "--teacher", teacher)
+    shutil.move(model, tmp_path / "away")
+    result = cli.json("rescore", "run1", "--reward", write("r.py", REWARDS) + ":fragile")
+    assert (result["episodes"], result["checkpoint"]) == (8, trained["checkpoint"])
+    for test in ("start", "test"):
+        assert result[test]["mean_reward"] == pytest.approx(trained[test]["mean_reward"] + 1)
+    old, new = (cli.json("show", run)["metrics"] for run in ("run1", "run2"))
+    for name in ("reward", "val/reward"):
+        assert dict(new[name]) == pytest.approx({step: value + 1 for step, value in old[name]})
+    assert "reward by step" in cli("show", "run2").stdout
+    assert cli.json("compare", "run2")["delta"] == pytest.approx(trained["difference"]["delta"])
+    forced = cli.json("compare", "run1", "run2", "--force")
+    assert (forced["tasks"], forced["b"]["episodes"], forced["delta"]) == (3, 3, pytest.approx(1))
+    shutil.move(tmp_path / "away", model)
+    said = cli("sft", "--from-run", "run2", "--steps", 1).stderr
+    assert "of the 12 in run2" in said  # Its training episodes, and none that is held out.
+
+
+def test_groups_that_training_took_from_a_collect_lose_their_old_reward_too(cli, write, two_turns):
+    write("r.py", REWARDS)
+    cli("collect", *two_turns, "--seeds", "0:2", "--num-generations", 3, "--reward", "r.py:fragile@100")
+    cli("rescore", "run1", "--reward", "r.py:fragile@50")
+    cli("train", "--from-run", "run2", "--steps", 2, *SMALL)
+    cli("rescore", "run3", "--reward", "r.py:fragile")
+    old, new = ([row["reward"] for row in episodes(cli, run)] for run in ("run3", "run4"))
+    assert new == pytest.approx([reward - 49 for reward in old])
