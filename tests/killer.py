@@ -1,63 +1,92 @@
-"""Runs a grpoctl command to its end through `kill -9` and `resume`: python killer.py SEED MOST_WRITES COMMAND...
+"""Runs a grpoctl command, and kills it or fills its disk just before a chosen write.
 
-Each try is forked from this process, which has imported torch already, and kills itself just before a randomly chosen
-write to the registry or sync of a file. Prints, for each try, the episodes stored before it and the resets in it.
+Each try is forked from this process, which has imported the slow libraries already, and must never compute with them.
 """
 
-import json
+import errno
 import os
-import random
+import resource
 import signal
-import sqlite3
 import sys
 import threading
-from pathlib import Path
+import traceback
 
-from transformers import LlamaForCausalLM  # noqa: F401
+import matplotlib.backends.backend_agg
+import matplotlib.figure  # noqa: F401
+import sqlite_utils  # noqa: F401
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: F401
 
+import grpoctl.phases.running
 import grpoctl.phases.training  # noqa: F401
 from grpoctl.cli import app
 from grpoctl.registry import files, home
 
+KILLED = -signal.SIGKILL
 
-def attempt(arguments, writes):
+
+def forked(work):
+    """The exit status and the output of `work` in a child. The output goes through a pipe, which cannot fill up."""
+    reading, writing = os.pipe()
+    sys.stdout.flush()
     if child := os.fork():
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    left = [writes]
+        os.close(writing)
+        with open(reading, errors="replace") as pipe:  # noqa: PTH123
+            output = pipe.read()
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), output
+    status = 70
+    try:
+        os.dup2(writing, 1)
+        os.dup2(writing, 2)
+        status = work() or 0
+        sys.stdout.flush()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
 
-    def fatal(function):
-        def counted(*args):
-            left[0] -= 1
-            if left[0] == 0 and writes % 2:
-                os.kill(os.getpid(), signal.SIGKILL)
-            elif left[0] == 0:  # Or a moment later, which may be inside the write.
-                threading.Timer(writes / 5000, os.kill, [os.getpid(), signal.SIGKILL]).start()
+
+def attempt(arguments, writes=None, fault=None):
+    """`fault` is called before that many writes to the registry or syncs of a file. 0 is at the very start."""
+    left = writes
+
+    def counted(function):
+        def write(*args):
+            nonlocal left
+            if (left := left - 1) == 0:
+                fault()
             return function(*args)
 
-        return counted
+        return write
 
-    home.Home.transaction, files._sync = fatal(home.Home.transaction), fatal(files._sync)
-    os.dup2(2, 1)
-    os._exit(app(arguments, standalone_mode=False) or 0)
+    def work():
+        if writes == 0:
+            fault()
+        elif writes:
+            home.Home.transaction, files._sync = counted(home.Home.transaction), counted(files._sync)
+        return app(list(map(str, arguments)), standalone_mode=False)
 
-
-def count(query):
-    if not home.home_exists():
-        return 0
-    with sqlite3.connect(home.home_path() / "registry.db") as db:
-        assert db.execute("PRAGMA integrity_check").fetchone() == ("ok",)
-        value = db.execute(query).fetchone()[0]
-    db.close()
-    return value
+    return forked(work)
 
 
-if __name__ == "__main__":
-    stream, most, tries, status = random.Random(sys.argv[1]), int(sys.argv[2]), [], -signal.SIGKILL
-    while status == -signal.SIGKILL:
-        Path("resets").write_text("")
-        stored = count("SELECT count(*) FROM episodes")
-        command = ["resume", "run1"] if count("SELECT count(*) FROM runs") else sys.argv[3:]
-        status = attempt(command, stream.randint(2, most + 2 * len(tries)))
-        tries.append({"stored": stored, "resets": len(Path("resets").read_text())})
-    print(json.dumps(tries))
-    sys.exit(status)
+def kill(delay):
+    """After a delay, the moment may be inside a write, or anywhere else."""
+    if not delay:
+        os.kill(os.getpid(), signal.SIGKILL)
+    threading.Timer(delay, kill, [0]).start()
+
+
+def fill(filler, spare):
+    """Take all but `spare` bytes of the disk. Only for a small file system that was mounted for this."""
+    with filler.open("wb", buffering=0) as file:
+        try:
+            while True:
+                file.write(bytes(2**20))
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+        file.truncate(max(file.tell() - spare, 0))
+
+
+def limit(size):
+    """The kernel refuses any write past `size` bytes of a file."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import grpoctl
 from grpoctl.registry import files
 
-KILLER = Path(__file__).parents[1] / "killer.py"
+SOAK = Path(__file__).parents[2] / "benchmarks" / "soak.py"
 SMALL = ["--num-generations", 3, "--groups-per-step", 2, "--learning-rate", 0.01, "--beta", 0.1]
 SCHEDULED = [*SMALL, "--set", "train.lr_scheduler_type=cosine", "--set", "eval.eval_steps=4"]
 SCHEDULED += ["--set", "checkpoint.save_steps=2"]
@@ -46,27 +46,12 @@ def assert_same_adapter(a, b):
     torch.testing.assert_close(a, b, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("command", "most_writes"),
-    [(["train", "--steps", 6, *SCHEDULED], 20), (["collect", "--seeds", "0:8"], 16), (["eval", "--seeds", "0:30"], 12)],
-    ids=["train", "collect", "eval"],
-)
-def test_kills_and_resumes_give_the_unbroken_run(cli, home, write, two_turns, monkeypatch, command, most_writes):
-    write("extra.py", "def length(completion):\n    return len(completion) / 100\n")
-    arguments = [*command, *two_turns, "--reward", "extra.py:length"]
-    cli(*arguments)
-    unbroken = record(cli)
-    monkeypatch.setenv("GRPOCTL_HOME", str(broken := home.with_name("broken")))
-    done = subprocess.run([sys.executable, KILLER, "1", *map(str, [most_writes, *arguments])], capture_output=True)
+def test_kills_full_disks_and_resumes_give_the_unbroken_runs():
+    done = subprocess.run([sys.executable, SOAK, "--kills", "9", "--fills", "3", "--seed", "1"], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
-    tries = json.loads(done.stdout)
-    assert len(tries) > 3
-    assert record(cli) == unbroken
-    owed = [len(unbroken["episodes"]) - attempt["stored"] for attempt in tries]
-    assert all(attempt["resets"] <= left for attempt, left in zip(tries, owed, strict=True))
-    assert tries[-1]["resets"] == owed[-1]
-    if command[0] == "train":
-        assert_same_adapter(adapter(home, 6), adapter(broken, 6))
+    report = json.loads(done.stdout)
+    for command in ("collect", "train", "eval"):
+        assert (report[command]["kills"], report[command]["full_disks"]) == (3, 1) and report[command]["equal_runs"]
 
 
 def interrupt_at(step):
