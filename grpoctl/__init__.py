@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .phases.export import export
     from .phases.inspection import runs, show, sql
     from .phases.push import push
+    from .phases.report import report
     from .phases.running import collect, dpo, evaluate, rescore, resume, sft, train
     from .sandbox.base import Sandbox
     from .sandbox.choose import open_sandbox
@@ -48,6 +49,7 @@ _MODULES = {
     "open_sandbox": "sandbox.choose",
     "push": "phases.push",
     "read_rows": "inputs.rows",
+    "report": "phases.report",
     "rescore": "phases.running",
     "resume": "phases.running",
     "runs": "phases.inspection",
@@ -79,6 +81,7 @@ __all__ = [
     "open_sandbox",
     "push",
     "read_rows",
+    "report",
     "rescore",
     "resume",
     "runs",

@@ -14,7 +14,7 @@ from ..registry.files import store_plot
 from ..registry.home import Home, open_home
 from ..registry.runs import TRAINING_KINDS, Run, all_runs, find_run, get_run
 from ..reporting.differences import ALPHA, paired, tasks_needed
-from ..reporting.plots import comparison
+from ..reporting.result_plots import comparison
 from ..reporting.slices import slices
 from ..reporting.statistics import pass_chances, summarise, task_means
 from .conditions import changed_tasks, differences, reward_conditions, sampling_conditions
@@ -140,7 +140,9 @@ def _compared(home: Home, a: Side, b: Side, metric: str, force: bool, comparison
             f"{a.label} and {b.label} were not played alike: {different}.\nTo compare anyway, pass --force."
         )
     name = f"compare-{content_id(a.label, a.run.name, b.label, metric)[:8]}.png"
-    plot = store_plot(home, b.run.name, name, comparison(a.label, b.label, metric, means_a, means_b))
+    plot = store_plot(
+        home, b.run.name, name, comparison(a.label, b.label, metric, means_a, means_b, (a.episodes, b.episodes))
+    )
     return {
         **asdict(paired(means_a, means_b)),
         "metric": metric,

@@ -26,7 +26,7 @@ def findings(home: Home, run: Run) -> list[dict[str, str]]:
     if not steps and (latest := last_pass(home, run.name)):
         recent = some_grades(home, run.name, *latest, SAMPLE)
     early = [] if first == last else early
-    symptoms = Symptoms(run.kind, run.status == "running", run.settings, metrics, steps, early, recent)
+    symptoms = Symptoms(run.played_as, run.status == "running", run.settings, metrics, steps, early, recent)
     return [asdict(finding) for finding in diagnose(symptoms)]
 
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
 from ..registry.grades import Grade
@@ -84,7 +85,7 @@ def collapsing_entropy(run: Symptoms) -> Finding | None:
 
 
 def rising_kl(run: Symptoms) -> Finding | None:
-    kl = run.trend("kl")
+    kl = run.trend("kl", median)  # One unlikely token can make a step's estimate ten times the usual.
     if not kl or run.solved or kl.recent < 2 * kl.early:
         return None
     if kl.recent < min(HIGH_KL, max(RISING_KL, 1.5 * kl.middle)):

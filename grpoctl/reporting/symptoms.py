@@ -1,7 +1,7 @@
 """What a diagnosis looks at: a run's metrics at its start, middle and end, and a sample of its episodes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -52,13 +52,13 @@ class Symptoms:
         values = [series[step] for step in steps if step in series]
         return fmean(values) if values else None
 
-    def trend(self, name: str) -> Trend | None:
+    def trend(self, name: str, average: Callable[[list[float]], float] = fmean) -> Trend | None:
         """Over the steps that have the metric, since one that computed no tokens has no KL."""
         series = self.metrics.get(name, {})
         steps = [step for step in self.steps if step in series]
         if len(steps) < TREND_STEPS:
             return None
-        return Trend(*(fmean(series[step] for step in window) for window in windows(steps)))
+        return Trend(*(average([series[step] for step in window]) for window in windows(steps)))
 
     @property
     def warming_up(self) -> bool:
