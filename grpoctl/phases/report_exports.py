@@ -73,7 +73,7 @@ def _summary_rows(summary: Row) -> Iterator[Row]:
         about = {**run, "run": run["name"], "findings": "; ".join(finding["name"] for finding in run["findings"])}
         for figures in run["results"] or [{}]:
             label = figures.get("label")
-            against: Row = next((row for row in summary["comparisons"] if row["b"].split(" in ")[0] == label), {})
+            against: Row = next((row for row in summary["comparisons"] if row["b"] == label), {})
             parts = {f"reward/{name}": mean for name, mean in figures.get("parts", {}).items()}
             yield about | figures | parts | {column: against.get(key) for column, key in AGAINST.items()}
 

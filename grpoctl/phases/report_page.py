@@ -36,7 +36,8 @@ def report_page(
         shown, total = browser_groups(home, run, _wanted(run, pairs), share, TRANSCRIPT_BYTES // len(runs), tokens)
         groups += shown
         plots += run_plots(home, run, played)
-        described.append({**figures, "groups": total, "shown_groups": len(shown), "ancestors": lineage(home, run)})
+        more = {"ancestors": lineage(home, run), "shuffled": run.settings["reward"]["shuffle"]}
+        described.append({**figures, **more, "groups": total, "shown_groups": len(shown)})
     plots += [plot for pair in pairs for plot in pair_plot(home, pair)]
     browsable = {group["task"] for group in groups}
     return render_page(

@@ -1,7 +1,7 @@
 """What stored episodes say about each run, and about one against another. Nothing is played to find out."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -89,7 +89,7 @@ def _replayed(home: Home, played: Played) -> list[Played]:
     wanted = ("eval", "done", played.run.name, played.episodes[0].step)
     runs = [run for run in all_runs(home) if (run.kind, run.status, run.parent, run.parent_step) == wanted]
     return [
-        Played(f"{played.label} in {run.name}", run, found.episodes, found.mean_tokens)
+        replace(found, label=played.label)
         for run in runs
         if "purpose" in run.provenance
         for found in results_of(home, run)
@@ -103,7 +103,8 @@ def _pair(home: Home, a: Played, b: Played) -> Pair:
     unfair = [*dict.fromkeys(side.caveat for side in (a, b) if side.caveat)]
     if unlike := _unlike(a, b):
         unfair.append(f"They were not played alike: {unlike}.")
-    notes = []
+    replayed = [side for side in (a, b) if side.run.kind == "eval" and side.label != side.run.name]
+    notes = [f"{side.label} played these tasks in {side.run.name}." for side in replayed]
     if left_out := len({e.task.id for e in (*a.episodes, *b.episodes)} - shared):
         notes.append(f"{left_out} tasks are left out, as they were not scored on both sides.")
     if seen := len(shared & (trained_on(home, a.run) | trained_on(home, b.run))):
