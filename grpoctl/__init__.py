@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from .phases.export import export
     from .phases.inspection import runs, show, sql
     from .phases.push import push
-    from .phases.running import collect, dpo, evaluate, resume, sft, train
+    from .phases.report import report
+    from .phases.running import collect, dpo, evaluate, rescore, resume, sft, train
     from .sandbox.base import Sandbox
     from .sandbox.choose import open_sandbox
 
@@ -50,6 +51,8 @@ _MODULES = {
     "open_sandbox": "sandbox.choose",
     "push": "phases.push",
     "read_rows": "inputs.rows",
+    "report": "phases.report",
+    "rescore": "phases.running",
     "resume": "phases.running",
     "runs": "phases.inspection",
     "sft": "phases.running",
@@ -81,6 +84,8 @@ __all__ = [
     "open_sandbox",
     "push",
     "read_rows",
+    "report",
+    "rescore",
     "resume",
     "runs",
     "sft",
