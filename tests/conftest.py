@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from grpoctl.cli import app
 
-pytest_plugins = ["sandbox_fixtures"]
+pytest_plugins = ["hub_fixture", "sandbox_fixtures"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

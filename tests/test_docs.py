@@ -1,13 +1,46 @@
 import re
 import runpy
+import shlex
+import subprocess
+import sys
 from pathlib import Path
+
+import pytest
+
+from grpoctl.core.layers import build
+from grpoctl.inputs.config import read_config
 
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_settings_page_is_current():
-    render = runpy.run_path(str(ROOT / "docs/make_settings.py"))["render"]
-    assert (ROOT / "docs/settings.md").read_text() == render(), "Run: python docs/make_settings.py"
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_reference_pages_are_current():
+    for name, render in runpy.run_path(str(ROOT / "docs/make_reference.py"))["PAGES"].items():
+        assert (ROOT / "docs" / name).read_text() == render(), "Run: python docs/make_reference.py"
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/quick-start.md"])
+def test_the_commands_on_the_first_pages_run(cli, write, tiny_model, hub, page):
+    """A project's config swaps in a tiny model. `make` is what runs this test."""
+    sizes = "rollout.max_new_tokens = 6\ntrain.steps = 2\ntrain.groups_per_step = 1\n"
+    write("grpoctl.toml", f'model.name = "{tiny_model}"\n{sizes}')
+    write("my.py", blocks(page, "python")[0])
+    write("my.jsonl", "".join(f'{{"prompt": "Name fruit {n}. Use capitals."}}\n' for n in range(40)))
+    commands = [line for block in blocks(page, "sh") for line in block.splitlines() if not line.startswith("make ")]
+    assert len(commands) > 5
+    for command in commands:
+        program, *arguments = shlex.split(command, comments=True)
+        if program == "grpoctl":
+            cli(*arguments)
+        else:
+            subprocess.run(command.replace("python", sys.executable, 1), shell=True, check=True)
+
+
+def test_the_config_for_trls_users_is_sound(write):
+    assert build(read_config(write("a.toml", blocks("docs/from-trl.md", "toml")[0]))).grpo.beta == 0.04
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
@@ -18,5 +51,5 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
 
 
 def test_the_example_environment_passes_its_check(cli, write, tiny_model):
-    write("guess.py", re.search(r"```python\n(.*?)```", (ROOT / "docs/environments.md").read_text(), re.DOTALL)[1])
+    write("guess.py", blocks("docs/environments.md", "python")[0])
     assert cli.json("check", "--env", "guess.py:Guess", "--env-arg", "size=4", "--model", tiny_model)["passed"]

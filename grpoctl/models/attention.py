@@ -96,11 +96,18 @@ def _attention(
 ) -> Any:
     if growths is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    return attend(growths, module.layer_idx, query, key, value, kwargs.get("scaling")), None
+
+
+def attend(
+    growths: Sequence[Growth], layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+) -> Tensor:
+    """Tensors [1, heads, nodes, width] in, [1, nodes, heads, width] out."""
     sizes = [growth.size for growth in growths]
     outputs = []
     for growth, q, k, v in zip(growths, _split(query, sizes), _split(key, sizes), _split(value, sizes), strict=True):
-        outputs += growth.attend(module.layer_idx, q, k, v, kwargs.get("scaling"))
-    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0], None
+        outputs += growth.attend(layer, q, k, v, scale)
+    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

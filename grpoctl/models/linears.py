@@ -29,16 +29,16 @@ class FusedLinear:
         self.packed = pack(self.weight, self.bias) if packing else None
 
     def __call__(self, x: Tensor) -> Tensor:
-        if any(dropout.training for dropout in self.dropouts):
+        if self.dropouts and any(dropout.training for dropout in self.dropouts):
             return type(self.layer).forward(self.layer, x)  # type: ignore[no-any-return]
         factors = self.factors if self.factors and not self.layer.disable_adapters else []
-        rows = x.reshape(-1, x.shape[-1])
+        rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
         y: Tensor = _Step.apply(self, rows, *factors) if torch.is_grad_enabled() else self.compute(rows, factors)[0]
-        return y.view(*x.shape[:-1], -1)
+        return y if rows is x else y.view(*x.shape[:-1], -1)
 
     def compute(self, x: Tensor, factors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """The output [n, out], and each LoRA's narrow middle [n, rank]."""
-        if self.packed and len(x) <= MOST_PACKED_ROWS:
+        if self.packed and x.shape[0] <= MOST_PACKED_ROWS:
             y, pending = self.packed.unscaled(x), self.packed.scale
         else:
             y, pending = nn.functional.linear(x, self.weight, self.bias), 1.0

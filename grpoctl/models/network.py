@@ -11,6 +11,7 @@ from ..core.errors import UsageError
 from ..core.progress import log
 from .attention import IMPLEMENTATION, Growth
 from .flex import FlexTree
+from .lean import Lean, lean
 from .linears import FusedLinear, fuse, unfuse
 from .logprobs import chosen_logprobs
 from .tree import PrefixTree
@@ -28,6 +29,7 @@ class Network:
         self.model, self.sharded = model, sharded
         self.on_forward: Callable[[], object] = lambda: None
         self.flex_from: int | None = None
+        self.lean: Lean | None = None
         self.dtype = dtype
         self.device: torch.device = model.device
         self.config = model.config.get_text_config()
@@ -39,6 +41,8 @@ class Network:
         self.shares_prefixes = share_prefixes and not obstacle
         plain_cpu = self.device.type == "cpu" and dtype == model.dtype == torch.float32
         self.fused = self._try_fusing() if share_prefixes and plain_cpu and not sharded else []
+        if self.shares_prefixes and self.fused:
+            self._try_lean()
         if self.shares_prefixes and self.device.type == "cuda":
             self.flex_from = FLEX_FROM if self._flex_agrees() else None
 
@@ -73,9 +77,14 @@ class Network:
 
     def grow(self, growths: Sequence[Growth]) -> Tensor:
         """The hidden states [nodes, width] of the trees' new nodes, from one forward pass."""
+        ids = self.tensor([[token for growth in growths for token in growth.tree.tokens[growth.start :]]])
+        positions = self.tensor([[depth for growth in growths for depth in growth.tree.depths[growth.start :]]])
+        if self.lean and self.lean.usable():
+            self.tokens_computed += ids.numel()
+            return self.lean(ids, positions, growths)
         output = self.forward(
-            self.tensor([[token for growth in growths for token in growth.tree.tokens[growth.start :]]]),
-            position_ids=self.tensor([[depth for growth in growths for depth in growth.tree.depths[growth.start :]]]),
+            ids,
+            position_ids=positions,
             attention_mask=torch.ones((1, 1, 1, 1), dtype=torch.bool, device=self.device),  # Any 4D mask: build none.
             use_cache=False,
             growths=growths,
@@ -128,6 +137,16 @@ class Network:
             )
         if not self._agree(self.logits(self.forward(ids, use_cache=False).last_hidden_state), stock):
             raise UsageError(f"{type(self.model).__name__} computes its logits in a way that grpoctl cannot follow.")
+
+    @torch.no_grad()
+    def _try_lean(self) -> None:
+        rows: list[Row] = [(ids, []) for ids in self._probe()]
+        stock = self._packed(rows)[0]
+        with suppress(AttributeError, RuntimeError, TypeError):  # Remote code may borrow a known model type.
+            self.lean = lean(self.model)
+            if self._agree(self._packed(rows)[0], stock):
+                return
+        self.lean = None
 
     @torch.no_grad()
     def _flex_agrees(self) -> bool:

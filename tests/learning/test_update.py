@@ -236,17 +236,17 @@ def test_running_out_of_memory_gives_smaller_micro_batches_and_the_same_update(t
     """With no room even for one episode, only gradient checkpointing helps."""
     roomy, tight = (make_learner(load(tiny_model), adam_epsilon=0.01) for _ in range(2))
     network = tight.policy.network
-    forward, passes = network.forward, []
+    grow, passes = network.grow, []
 
-    def limited(ids, **inputs):
-        passes.append(ids.numel())
+    def limited(growths):
+        passes.append(growths[0].size)
         checkpointing = not room and network.model.model.layers[0].gradient_checkpointing
         # One pass fails late, when there are gradients to forget.
-        if not checkpointing and torch.is_grad_enabled() and (ids.numel() > room or len(passes) == 6):
+        if not checkpointing and torch.is_grad_enabled() and (passes[-1] > room or len(passes) == 6):
             raise torch.OutOfMemoryError
-        return forward(ids, **inputs)
+        return grow(growths)
 
-    network.forward = limited
+    network.grow = limited
     results = [learner.update(groups_of(REWARDS), 0.01, 0.1) for learner in (roomy, tight)]
     assert results[1]["grad_norm"] == pytest.approx(results[0]["grad_norm"], rel=1e-5)
     assert_same(state_of(tight), state_of(roomy))

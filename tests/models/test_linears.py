@@ -61,3 +61,27 @@ def test_the_self_check_drops_fused_layers_that_differ(tiny_model, monkeypatch):
     calls = watch_the_lora(policy)
     assert_same(policy.network.logprobs(ROWS), stock_logprobs(stock(policy)[0], ROWS))
     assert calls and not policy.network.fused
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
+def test_the_lean_pass_is_taken_and_gives_the_stock_logprobs_and_gradients(tiny_models, tmp_path, architecture):
+    folder = shutil.copytree(tiny_models(architecture), tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    for name, weight in weights.items():  # Norms start at 1, where dropping them would not show.
+        weight += 0.3 * torch.randn_like(weight) if "norm" in name else 0
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    policy, calls = load(str(folder)), []
+    policy.network.model.base_model.layers[0].register_forward_hook(lambda *_: calls.append(1))
+    model, theirs = stock(policy)
+    ours, expected = policy.network.logprobs(ROWS), stock_logprobs(model, ROWS)
+    (ours.sum() + expected.sum()).backward()
+    assert_same(take_gradient(policy.trainable), take_gradient(theirs))
+    with torch.no_grad():
+        assert_same(policy.network.logprobs(ROWS), expected)
+    assert not calls
+
+
+def test_the_self_check_drops_a_lean_pass_that_differs(tiny_model, monkeypatch):
+    monkeypatch.setattr("grpoctl.models.lean.silu", lambda x, _: x.relu())
+    network = load(tiny_model).network
+    assert network.fused and network.shares_prefixes and network.lean is None

@@ -1,0 +1,67 @@
+"""Keeps a small home as this version writes it: python tests/homes/make.py. A released one is never made again."""
+
+import json
+import os
+import shutil
+import sqlite3
+import sys
+import tempfile
+from contextlib import closing, suppress
+from importlib.metadata import version
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from tiny import make_model
+
+import grpoctl
+from grpoctl.phases import configuration
+from grpoctl.reporting import plots
+
+QUERIES = [
+    "SELECT * FROM runs",
+    "SELECT * FROM episodes ORDER BY 1, 2, 3, 4, 5",
+    "SELECT * FROM metrics ORDER BY 1, 2, 3",
+]
+LETTERS = """def score(completion):
+    return sum(map(ord, completion)) % 5 / 4
+"""
+
+
+class Stop(BaseException):
+    pass
+
+
+def stop_at_step_2(event):
+    if event.stage == "Training" and event.done == 2:
+        raise Stop
+
+
+def fill():
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+    with tempfile.TemporaryDirectory() as scratch:
+        shutil.copytree(make_model(Path(scratch), **shape), "model")
+    Path("prompts.txt").write_text("".join(f"Say {n}.\n" for n in range(24)))
+    Path("reward.py").write_text(LETTERS)
+    task = {"model.name": "model", "data.path": "prompts.txt", "reward.functions": ["reward.py:score"], "lora.r": 1}
+    task |= {"rollout.num_generations": 2, "rollout.max_new_tokens": 3, "rollout.seeds": "0:8"}
+    grpoctl.collect(task, name="played")
+    grpoctl.sft({"train.from_run": "played", "train.steps": 1}, name="warm")
+    sizes = {"model.adapter": "warm", "train.groups_per_step": 2, "train.learning_rate": 0.01, "train.steps": 2}
+    grpoctl.train(sizes, name="trained")
+    with suppress(Stop):
+        grpoctl.train(sizes | {"checkpoint.save_steps": 1}, name="stopped", on_progress=stop_at_step_2)
+    Path("rows.json").write_text(json.dumps({query: grpoctl.sql(query) for query in QUERIES}))
+
+
+if __name__ == "__main__":
+    (folder := Path(__file__).resolve().with_name(version("grpoctl"))).mkdir()
+    os.chdir(folder)
+    os.environ["GRPOCTL_HOME"] = "home"
+    configuration._normalised = dict  # Paths stay relative, so that the home can be resumed wherever it is copied.
+    plots.training_panels = plots.reward_curve = lambda *_: b"\x89PNG"  # Pictures would be most of its size.
+    fill()
+    with closing(sqlite3.connect("home/registry.db")) as db:
+        db.execute("VACUUM")
+    for leftover in ("home/cache", "__pycache__"):
+        shutil.rmtree(leftover, ignore_errors=True)
