@@ -25,7 +25,8 @@ def browser_groups(
 ) -> tuple[list[Shown], int]:
     """At most `episodes` in at most `size` bytes of JSON, in the order played; and how many groups the run has."""
     everything = outlines(home, run.name, TAMPERING_KEYS)
-    store, chosen = EpisodeStore(home, run.name), []
+    store = EpisodeStore(home, run.name)
+    chosen: list[tuple[Outline, list[Episode], Shown]] = []
     kept_for_tokens = size // 3 if tokens else 0
     room = size - kept_for_tokens
     for outline in _most_telling(everything, wanted):

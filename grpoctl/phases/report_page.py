@@ -30,12 +30,13 @@ def report_page(
 ) -> str:
     """The runs share the budget for transcripts equally."""
     plots = list(shared_plot(home, runs))
+    compared = {side.run.name for pair in pairs if pair.difference for side in (pair.a, pair.b)}
     groups, described = [], []
     for place, (run, played, figures) in enumerate(zip(runs, results, summary["runs"], strict=True)):
         share = (episodes + len(runs) - 1 - place) // len(runs)
         shown, total = browser_groups(home, run, _wanted(run, pairs), share, TRANSCRIPT_BYTES // len(runs), tokens)
         groups += shown
-        plots += run_plots(home, run, played)
+        plots += run_plots(home, run, [] if run.name in compared else played)
         more = {"ancestors": lineage(home, run), "shuffled": run.settings["reward"]["shuffle"]}
         described.append({**figures, **more, "groups": total, "shown_groups": len(shown)})
     plots += [plot for pair in pairs for plot in pair_plot(home, pair)]

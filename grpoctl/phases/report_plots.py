@@ -20,6 +20,7 @@ class Plot:
 
 
 def run_plots(home: Home, run: Run, results: Sequence[Played]) -> Iterator[Plot]:
+    """A training run's curves, or an overview of any other's `results`."""
     if run.played_as in TRAINING_KINDS:
         metrics = read_metrics(home, run.name)
         curve = _kept(home, run, "reward.png", lambda: plots.reward_curve(run.name, metrics))

@@ -127,7 +127,7 @@ def _by_episode(axes: "Axes", sides: Sides) -> None:
         places = range(1, len(rewards) + 1, 1 + len(rewards) // MOST_POINTS)
         axes.scatter(places, rewards[:: places.step], s=10, color=colour, alpha=0.4, linewidths=0)
         axes.plot(places, drawing.moving_average(rewards, len(rewards) // 16, places.step), color=colour)
-    axes.set_xlabel("scored episodes, with a moving average")
+    axes.set_xlabel("episode (line: moving mean)")
     drawing.whole_ticks(axes)
 
 

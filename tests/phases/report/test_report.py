@@ -38,6 +38,7 @@ def scoring(wins, tasks=12):
 def test_a_report_is_stored_with_its_run_and_so_are_its_plots(cli):
     store_run("a", scoring(2))
     store_run("b", scoring(10))
+    cli("report", "b", "--out", "b.html")
     path = Path(cli.json("report", "a", "b")["files"]["report"])
     with open_home() as home:
         stored = stored_files(home, "b")
