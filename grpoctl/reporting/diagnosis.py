@@ -167,8 +167,10 @@ def sampler_out_of_step(run: Symptoms) -> Finding | None:
         return None
     if run.setting("lora.dropout"):
         cure = f"Set {_now(run, 'lora.dropout')} to 0"
-    elif run.setting("model.dtype") != "fp32":
-        cure = f"Set {_now(run, 'model.dtype')} to fp32"
+    elif run.setting("sampler.kind") != "local" and (run.setting("rollout.top_k") or run.setting("rollout.top_p") != 1):
+        cure = "Set rollout.top_p to 1 and rollout.top_k to 0, as a server's log-probs come after both"
+    elif (run.setting("sampler.kind"), run.setting("model.dtype")) != ("local", "fp32"):
+        cure = f"Set {_now(run, 'sampler.kind')} to local and {_now(run, 'model.dtype')} to fp32"
     else:
         cure = "Set model.share_prefixes to false"
     return Finding(

@@ -122,6 +122,19 @@ def test_what_only_looks_like_a_fault_gives_no_finding(home, harmless):
     assert found() == {}
 
 
+@pytest.mark.parametrize(
+    ("settings", "cure"),
+    [
+        ({"sampler.kind": "vllm", "rollout.top_p": 0.9}, "rollout.top_p to 1"),
+        ({"sampler.kind": "vllm"}, "sampler.kind (now vllm) to local"),
+        ({"sampler.kind": "local", "model.dtype": "fp32", "rollout.top_p": 0.9}, "model.share_prefixes"),
+    ],
+)
+def test_the_cure_for_a_gap_fits_the_sampler(home, settings, cure):
+    store_run("run1", kind="train", metrics={"sampler_gap": [0.2]}, settings=settings)
+    assert cure in found()["sampler out of step"]["cure"]
+
+
 def test_tasks_that_were_solved_from_the_start_are_too_easy(home):
     store_run("run1", [episode(task, 1.0, sample=n, success=True) for task in range(5) for n in range(2)])
     assert "too easy" in found()["no signal"]["cure"]
