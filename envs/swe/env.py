@@ -1,7 +1,8 @@
 """The episode: a prompt, turns in the REPL, a grade."""
 
 import re
-from collections.abc import Mapping, Sequence
+import difflib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from grpoctl import Env, Message, Sandbox, Split, Step, Task, UsageError, content_id, open_sandbox
@@ -13,6 +14,7 @@ from .repl import Repl, capped, steady
 from .replies import code_blocks
 from .stubs import Stub, make_stub
 
+DIFF_LINES, PATCH_CHARACTERS = 2000, 8000
 LISTED = 3
 EXCERPT_CHARACTERS = 8000
 INSTRUCTIONS = (
@@ -140,7 +142,19 @@ class Swe(Env):
         }
         # In hundredths, which add up to exactly 1.
         reward = parts["progress"] * (55 + 15 * parts["structure"] + 30 * parts["efficiency"]) / 100
-        return Step(messages, reward, done=True, parts=parts, success=result.progress == 1, info=_info(result))
+        patch = _patch(self._start, workspace, self._problem.project.accepts)
+        info = _info(result) | ({"patch": patch} if patch else {})
+        return Step(messages, reward, done=True, parts=parts, success=result.progress == 1, info=info)
+
+
+def _patch(start: Mapping[str, bytes], end: Mapping[str, bytes], counts: Callable[[str], bool]) -> str:
+    """Of the source that is graded. Only a file's start is compared, as a diff can take quadratic time."""
+    changed = [path for path in sorted({*start, *end}) if counts(path) and start.get(path) != end.get(path)]
+    lines: list[str] = []
+    for path in changed[:LISTED]:
+        old, new = (files.get(path, b"").decode(errors="replace").split("\n")[:DIFF_LINES] for files in (start, end))
+        lines += difflib.unified_diff(old, new, f"a/{path}", f"b/{path}", lineterm="")
+    return capped("\n".join(lines), PATCH_CHARACTERS)
 
 
 def _info(result: Grade) -> dict[str, Any]:

@@ -59,7 +59,7 @@ class _Step(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, slope: Tensor) -> Any:
         *saved, x = ctx.saved_tensors
         factors, middles, wanted = saved[: ctx.count], saved[ctx.count :], ctx.needs_input_grad
         to_x = slope @ ctx.fused.weight if wanted[1] else None

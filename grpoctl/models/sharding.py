@@ -56,4 +56,5 @@ def share_of(whole: Tensor, like: Any) -> Tensor:
     if not is_sharded(like):
         return whole
     pieces = whole.chunk(like.device_mesh.size())
-    return (*pieces, *[whole[:0]] * like.device_mesh.size())[like.device_mesh.get_local_rank()]
+    place: int = like.device_mesh.get_local_rank()
+    return pieces[place] if place < len(pieces) else whole[:0]

@@ -37,7 +37,7 @@ def policy_metrics(groups: Groups) -> dict[str, float]:
 def level_metrics(
     curriculum: Curriculum, shares: Sequence[float], drawn: Mapping[str, int], groups: Groups
 ) -> dict[str, float]:
-    metrics = {}
+    metrics: dict[str, float] = {}
     for (level, pool), share in zip(curriculum.pools.items(), shares, strict=True):
         played = [group for group in groups if curriculum.level_of[group[0].task.id] == level]
         figures = {

@@ -91,7 +91,7 @@ class Vllm(Server):
 
     def _generate(self, request: Request, adapter: str | None) -> Reply:
         if self._base is None:
-            self._base = next(m["id"] for m in [*self.call("/v1/models").json()["data"], {}] if not m.get("parent"))
+            self._base = self.call("/v1/models").json()["data"][0]["id"]  # Adapters are listed after it.
         body = {"model": adapter or self._base, "prompt": list(request.context), "max_tokens": request.max_new_tokens}
         body |= {"seed": request.seed, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
         choice = self.call("/v1/completions", body | _sampling(request)).json()["choices"][0]

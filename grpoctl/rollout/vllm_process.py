@@ -43,7 +43,7 @@ def arguments(settings: SamplerSettings, model: ModelSettings, context: int, ran
     """`rank` is the adapter's, and 0 without one."""
     if rank > RANKS[-1]:
         raise UsageError(f"vLLM serves adapters of rank up to {RANKS[-1]}, not {rank}. Use --sampler local.")
-    options = {
+    options: dict[str, object] = {
         "--revision": model.revision,
         "--dtype": DTYPES[model.dtype],
         "--max-model-len": context,
