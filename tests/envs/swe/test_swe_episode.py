@@ -101,7 +101,8 @@ def test_the_workspace_is_graded_as_it_stands_when_turns_run_out(play):
     episode.say("")
     last = episode.env.stop()
     assert (last.reward, last.success) == (pytest.approx(0.55 + 0.15 + 0.15), True)
-    assert last.info == {"tests": "1 of 1 fixed, 0 broken"}
+    assert last.info.keys() == {"tests", "patch"} and last.info["tests"] == "1 of 1 fixed, 0 broken"
+    assert "\n-    raise NotImplementedError\n+" in last.info["patch"]
 
 
 def test_partial_progress_and_a_file_that_does_not_import_each_cost_their_share(play):
