@@ -95,6 +95,8 @@ def print_difference(difference: Mapping[str, Any], metric: str = "reward") -> N
     counts = f"{difference['tasks']} tasks: {difference['gained']} gained, {difference['lost']} lost"
     line(f"Change in {metric} {_change(difference)}, p = {difference['p_value']:.2g} ({counts})")
     line(f"Verdict: {difference['verdict']}", VERDICT_STYLES[difference["verdict"]])
+    if difference["verdict"] == "unclear" and (difference["ci_low"] or 0) * (difference["ci_high"] or 0) > 0:
+        line("The interval leaves out 0, but the verdict goes by the p-value, which is stricter here.", "dim")
 
 
 def print_result(result: Mapping[str, Any]) -> None:

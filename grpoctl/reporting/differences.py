@@ -23,7 +23,7 @@ COUNTING_BUDGET = 200_000_000
 class Difference:
     """B minus A. `better` means higher; `gained` and `lost` count tasks. One task gives no interval.
 
-    The verdict is `unclear` exactly when `p_value` is 0.05 or more, and exactly when the interval holds 0.
+    The verdict is `unclear` exactly when `p_value` is 0.05 or more. With any other, the interval leaves out 0.
     """
 
     tasks: int
@@ -48,7 +48,10 @@ def paired(a: Mapping[str, float], b: Mapping[str, float]) -> Difference:
     delta, p_value = fmean(changes), sign_flip(changes)
     low = high = None
     if len(shared) > 1:
-        low, high = _agree_with_test(*_interval(changes, before + after), delta, p_value)
+        low, high = _interval(changes, before + after)
+        # On a few pass/fail changes the exact test cannot spend its 5%. Widened to match, the interval would be 98%.
+        if p_value < ALPHA or not is_pass_fail(before + after):
+            low, high = _agree_with_test(low, high, delta, p_value)
     return Difference(
         tasks=len(shared),
         mean_a=fmean(before),

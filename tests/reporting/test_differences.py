@@ -83,7 +83,8 @@ SCORES = [st.sampled_from([0, 1]), st.sampled_from([0, 0.25, 1]), st.floats(0, 1
 @example([(0, 0.01)] * 6 + [(0, 1)])
 def test_verdict_interval_and_p_value_agree_and_swapping_mirrors_them(pairs):
     found, swapped = compare(pairs), compare([pair[::-1] for pair in pairs])
-    assert found.verdict == ("better" if found.ci_low > 0 else "worse" if found.ci_high < 0 else "unclear")
+    if found.verdict != "unclear" or not {score for pair in pairs for score in pair} <= {0, 1}:
+        assert found.verdict == ("better" if found.ci_low > 0 else "worse" if found.ci_high < 0 else "unclear")
     assert (found.verdict == "unclear") == (found.p_value >= 0.05)
     assert found.ci_low - 1e-9 <= found.delta <= found.ci_high + 1e-9
     assert found.ci_low < found.ci_high
@@ -91,7 +92,9 @@ def test_verdict_interval_and_p_value_agree_and_swapping_mirrors_them(pairs):
 
 
 @pytest.mark.parametrize("tasks", [8, 30, 200])
-@pytest.mark.parametrize(("gain", "loss"), [(0.2, 0.2), (0.05, 0.05), (0.25, 0.15), (0.04, 0.01), (0.05, 0)])
+@pytest.mark.parametrize(
+    ("gain", "loss"), [(0.2, 0.2), (0.05, 0.05), (0.02, 0.02), (0.25, 0.15), (0.04, 0.01), (0.05, 0)]
+)
 def test_pass_fail_coverage_summed_over_every_likely_outcome(gain, loss, tasks):
     counts = np.array([(g, n, tasks - g - n) for g in range(tasks + 1) for n in range(tasks + 1 - g)])
     chances = stats.multinomial.pmf(counts, tasks, [gain, loss, 1 - gain - loss])
@@ -102,8 +105,7 @@ def test_pass_fail_coverage_summed_over_every_likely_outcome(gain, loss, tasks):
     assert covered >= 0.93
     if gain == loss:
         assert chances[likely] @ [one.verdict != "unclear" for one in found] + left_out <= 0.05
-    # An exact test on a handful of differing tasks cannot spend its whole 5%, so there 0 is covered more often.
-    if tasks == 200 and (gain, loss) != (0.05, 0.05):
+    if tasks == 200:
         assert covered + left_out <= 0.97
 
 
