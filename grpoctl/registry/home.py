@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import UsageError
+from ..core.errors import RunError, UsageError
 from . import schema
 
 BUSY_SECONDS = 120
@@ -62,7 +62,7 @@ def open_home(create: bool = False, path: Path | None = None) -> Iterator[Home]:
     except (PermissionError, FileExistsError, NotADirectoryError) as error:
         raise UsageError(f"Cannot use {path} as the home: {error.strerror}. Set GRPOCTL_HOME to a folder.") from error
     with closing(db):
-        if schema.pending(db):
+        if _pending(db, path):
             with (path / "registry.lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 db.execute("PRAGMA journal_mode = WAL")
@@ -71,3 +71,13 @@ def open_home(create: bool = False, path: Path | None = None) -> Iterator[Home]:
         db.execute("PRAGMA foreign_keys = ON")
         db.row_factory = sqlite3.Row
         yield Home(path, db)
+
+
+def _pending(db: sqlite3.Connection, path: Path) -> bool:
+    """Even the first read makes a file, and SQLite calls a failure there only an I/O error."""
+    try:
+        return schema.pending(db)
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode != sqlite3.SQLITE_IOERR_SHMSIZE:
+            raise
+        raise RunError(f"The disk of {path} is full. Free a megabyte, and `grpoctl gc` can free more.") from error

@@ -42,7 +42,7 @@ MIGRATIONS = {
         CREATE TABLE metric_records (
             run TEXT NOT NULL REFERENCES run_records (name) ON DELETE CASCADE, step INTEGER NOT NULL,
             name TEXT NOT NULL, value REAL, PRIMARY KEY (run, step, name)
-        );
+        ) WITHOUT ROWID;
         CREATE TABLE file_records (
             path TEXT PRIMARY KEY, run TEXT NOT NULL REFERENCES run_records (name) ON DELETE CASCADE,
             kind TEXT NOT NULL, step INTEGER, sha256 TEXT NOT NULL, bytes INTEGER NOT NULL

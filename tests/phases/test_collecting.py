@@ -1,3 +1,4 @@
+import gc
 import json
 import subprocess
 import sys
@@ -7,7 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import grpoctl
 from grpoctl import UsageError
+from grpoctl.core.episode import Episode
 from grpoctl.phases.picking import parse_seeds, seed_indices
 
 FLAKY = """
@@ -105,3 +108,17 @@ def test_task_ids_pick_tasks(cli):
     cli("collect", "--policy", "noop", "--task-ids", wanted)
     assert cli.json("sql", "SELECT DISTINCT task_id FROM episodes WHERE run = 'run2'") == [{"task_id": wanted}]
     assert "Unknown task" in cli("collect", "--policy", "noop", "--task-ids", "nope", status=2).stderr
+
+
+def test_collect_keeps_no_episode_that_it_has_added_up(home):
+    alive = []
+
+    def count(event):
+        if event.done == 800:
+            alive.append(sum(type(thing) is Episode for thing in gc.get_objects()) - before)
+
+    gc.collect()
+    before = sum(type(thing) is Episode for thing in gc.get_objects())
+    settings = {"rollout.policy": "noop", "rollout.seeds": "0:100", "rollout.max_concurrency": 4}
+    grpoctl.collect(settings, on_progress=count)
+    assert 0 < alive[0] < 200

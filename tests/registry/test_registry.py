@@ -1,9 +1,14 @@
+import resource
 import sqlite3
+import subprocess
+import sys
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import grpoctl
 from grpoctl import Message, Task
 from grpoctl.core.episode import Episode, Turn
 from grpoctl.registry import schema
@@ -78,3 +83,41 @@ def test_a_migration_that_fails_changes_nothing(cli, home, monkeypatch):
 def test_names_are_unique_and_skip_those_taken(cli):
     assert [cli.json(*COLLECT, *more)["run"] for more in (["--name", "run2"], [])] == ["run2", "run3"]
     assert "There is a run named" in cli(*COLLECT, "--name", "RUN2", status=2).stderr
+
+
+def test_a_disk_too_full_to_open_the_registry_is_named(cli):
+    cli(*COLLECT)
+    done = subprocess.run(
+        [sys.executable, "-B", "-m", "grpoctl", "runs"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1 and "is full. Free" in done.stderr
+
+
+def work_of(look):
+    """In SQLite's own steps, which unlike seconds do not depend on the machine."""
+    steps, connect = [], sqlite3.connect
+
+    def counting(*args, **options):
+        db = connect(*args, **options)
+        db.set_progress_handler(lambda: steps.append(1), 10)
+        return db
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sqlite3, "connect", counting)
+        look()
+    return len(steps)
+
+
+def test_show_does_no_more_work_in_a_larger_run(cli):
+    cli(*COLLECT)
+    filters = [{}, {"best": True}, {"worst": True}, {"errors": True}, {"task": "t7"}, {"step": 0, "split": "train"}]
+    work = []
+    for tasks in (range(2, 600), range(600, 6000)):
+        with open_home() as opened:
+            EpisodeStore(opened, "run1").add(*(Episode(Task(f"t{n}"), group=n, reward=n, graded=True) for n in tasks))
+        work.append([work_of(partial(grpoctl.show, "run1", **wanted)) for wanted in filters])
+    assert work[1] == pytest.approx(work[0], rel=0.05)
+    assert grpoctl.show("run1")["stored_episodes"] == 16 + 5998

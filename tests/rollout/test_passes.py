@@ -12,6 +12,7 @@ from grpoctl.core.task import Task
 from grpoctl.rollout import passes
 from grpoctl.rollout.engine import Engine
 from grpoctl.rollout.passes import Grading, Group, Pass
+from grpoctl.rollout.players import Reply
 
 
 class Store(dict):
@@ -47,7 +48,7 @@ class AddTen:
         return [replace(episode, reward=episode.reward + 10, graded=True) for episode in episodes]
 
 
-def run(store, env=SamePrompt, tasks=2, functions=None, script=lambda env, messages: ""):
+def run(store, env=SamePrompt, tasks=2, functions=None, script=lambda env, messages: Reply("")):
     groups = [Group(index, Task(str(index)), range(2)) for index in range(tasks)]
     ended = Pass(store, 1, "train", Grading(functions, 0, 1)).run(groups, Engine(env, script, RolloutSettings(), 0))
     return sorted([(episode.group, episode.sample, episode.reward) for episode in group] for group in ended)
@@ -61,7 +62,7 @@ def test_two_tasks_with_one_prompt_that_finish_interleaved_are_two_groups():
         for _ in range(2000):
             if len(store) < place:
                 threading.Event().wait(0.01)
-        return ""
+        return Reply("")
 
     assert run(store, script=wait_for_its_place) == [[(0, 0, 0), (0, 1, 0)], [(1, 0, 1), (1, 1, 1)]]
     assert [task for task, _ in store] == ["0", "1", "0", "1"]
@@ -72,9 +73,18 @@ def test_what_is_stored_is_not_played_again_and_what_is_graded_is_not_graded_aga
     expected = run(store, functions=AddTen())
     del store["1", 1]
     store["1", 0] = replace(store["1", 0], reward=1, graded=False)
-    assert run(store, functions=functions, script=lambda env, _: played.append(env.task.id) or "") == expected
+    assert run(store, functions=functions, script=lambda env, _: played.append(env.task.id) or Reply("")) == expected
     assert (played, functions.calls) == (["1"], [[("1", 0), ("1", 1)]])
     assert [episode.reward for _, episode in sorted(store.items())] == [10, 10, 11, 11]
+
+
+def test_a_resume_reads_stored_groups_only_as_they_are_taken():
+    store = Store()
+    run(store, tasks=50)
+    groups = [Group(index, Task(str(index)), range(2)) for index in range(50)]
+    resumed = Pass(store, 1, "train", Grading(None, 0, 1))
+    waiting = [resumed._graded.qsize() for _ in resumed.run(groups, Engine(SamePrompt, None, RolloutSettings(), 0))]
+    assert waiting == [0] * 50
 
 
 def test_play_that_outruns_the_reward_functions_does_not_pile_up_threads(monkeypatch):
