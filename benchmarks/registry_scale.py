@@ -14,6 +14,7 @@ import threading
 import time
 from contextlib import chdir
 from pathlib import Path
+from typing import NamedTuple
 
 import grpoctl.registry
 from grpoctl.cli import app
@@ -49,18 +50,25 @@ READS = [
 ]
 
 
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    megabytes: float
+
+
 def run(home, *arguments):
-    """The seconds and the peak megabytes of a command in a new process."""
-    began, command = time.perf_counter(), [sys.executable, "-c", MEASURED, *map(str, arguments)]
+    """A command in a new process."""
+    began, command = os.times(), [sys.executable, "-c", MEASURED, *map(str, arguments)]
     done = subprocess.run(command, env=os.environ | {"GRPOCTL_HOME": str(home)}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return time.perf_counter() - began, int(done.stdout.rpartition("VmHWM:")[2].split()[0]) / 1024
+    _, _, user, system, elapsed = (now - then for now, then in zip(os.times(), began, strict=True))
+    return Cost(elapsed, user + system, int(done.stdout.rpartition("VmHWM:")[2].split()[0]) / 1024)
 
 
-def quickest(*commands, repeats=3):
+def least(measure, *commands, repeats=3):
     """They take turns, so that a busy spell hits all alike."""
-    rounds = [[run(*command)[0] for command in commands] for _ in range(repeats)]
-    return [min(seconds) for seconds in zip(*rounds, strict=True)]
+    rounds = [[getattr(run(*command), measure) for command in commands] for _ in range(repeats)]
+    return [min(costs) for costs in zip(*rounds, strict=True)]
 
 
 def make_seed_home():
@@ -125,7 +133,7 @@ def reading(episodes):
         small, large = make_home(f"small-{name}", **{name: SMALL}), make_home(f"large-{name}", **{name: episodes})
         for command in READS:
             if name in command or not command[2:]:  # Another run is shown too, without filters.
-                yield row(f"`{' '.join(command)}`", *quickest([small, *command], [large, *command]), 2)
+                yield row(f"`{' '.join(command)}`", *least("seconds", [small, *command], [large, *command]), 2)
         subprocess.run(["rm", "-r", large], check=True)
 
 
@@ -141,24 +149,24 @@ def crowding(episodes):
     homes = work(make_home("alone", **own)), work(make_home("crowded", **own, other=episodes))
     for name in ("compare", "export", "collect"):
         commands = ([*home[name], *([1] if name == "collect" else [])] for home in homes)
-        yield row(f"`{name}` of {SMALL:,}", *quickest(*commands, repeats=2), 2)
+        yield row(f"`{name}` of {SMALL:,}", *least("cpu_seconds", *commands, repeats=2), 2, "CPU s")
 
 
 def growth(episodes):
-    """Up to a twentieth of `episodes`, since `collect` really plays them. It plays the same 1,000 tasks each time."""
-    sizes = [max(episodes // 200 // SMALL, 1) * SMALL * factor for factor in (1, 10)]
+    """Up to a fiftieth of `episodes`, since `collect` really plays them. It plays the same 1,000 tasks each time."""
+    sizes = [max(episodes // 500 // SMALL, 1) * SMALL * factor for factor in (1, 10)]
     heading("episodes in its own runs", *sizes)
     homes = [work(make_home(f"own-{n}", **dict.fromkeys(("collected", "rival", "trained"), n))) for n in sizes]
     for name in ("compare", "export"):
-        yield row(f"`{name}`", *quickest(*(home[name] for home in homes), repeats=1), 10)
+        yield row(f"`{name}`", *least("cpu_seconds", *(home[name] for home in homes), repeats=1), 10, "CPU s")
     small, large = (run(*home["collect"], n // SMALL, "--name", "new") for home, n in zip(homes, sizes, strict=True))
-    yield row("`collect`", small[0], large[0], 10)
-    yield row("`collect`, memory", small[1], large[1], 1.1, "MB")
+    yield row("`collect`", small.cpu_seconds, large.cpu_seconds, 10, "CPU s")
+    yield row("`collect`, memory", small.megabytes, large.megabytes, 1.1, "MB")
     for home in homes:
         with open_home(path=Path(home["collect"][0]).resolve()) as opened:
             opened.db.execute("UPDATE run_records SET status = 'interrupted' WHERE name = 'new'")
     small, large = (run(home["collect"][0], "resume", "new") for home in homes)
-    yield row("`resume` of that, memory", small[1], large[1], 1.1, "MB")
+    yield row("`resume` of that, memory", small.megabytes, large.megabytes, 1.1, "MB")
 
 
 def share(command):

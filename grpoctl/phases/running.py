@@ -110,6 +110,7 @@ def rescore(
 
     `settings` are those of grading, such as `reward.functions` or `judge.model`. The environment's own reward stays.
     """
+    take_part()
     with open_home() as home:
         source = get_run(home, run)
         check_source(home, source)
