@@ -1,7 +1,7 @@
 """The episode: a prompt, turns in the REPL, a grade."""
 
-import re
 import difflib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
