@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from ..phases.launch import take_part
 from . import (
     check,
     collect,
@@ -55,6 +56,7 @@ for command in (
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
+        take_part()
         app(prog_name="grpoctl")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -59,7 +59,7 @@ class JudgeSettings(Section):
     rubric: str | None = about(None, "What to judge by, as text or a file. Unset: how well the task was done.")
     columns: list[str] = about([], "Columns of the task that the judge sees too, such as a reference answer.")
     base_url: str | None = about(None, "The judge's endpoint. Unset: `api.base_url`.")
-    key_variable: str | None = about(None, "The variable that holds its key. Unset: `api.key_variable`.")
+    key_variable: str | None = about(None, "The variable that holds its key. Unset: that of `api`, at its endpoint.")
     extra_body: dict[str, Any] = about({}, "Further fields of each request, such as `temperature`.")
 
 
@@ -145,7 +145,7 @@ class SamplerSettings(Section):
     command: str | None = about(None, "The `vllm` program to start. Unset: the one beside Python, or on the PATH.")
     devices: list[Natural] = about([], "GPUs for the server alone. With none it shares, and sleeps during updates.")
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = about(
-        None, "The server's share of each GPU's memory. Unset: 0.9 of its own, 0.4 of a shared one."
+        None, "The server's share of each GPU's memory. Unset: 0.9, less what the learner holds between updates."
     )
     tensor_parallel_size: Count = about(1, "GPUs over which the server splits the model.")
     arguments: list[str] = about([], "Further arguments of `vllm serve`.")

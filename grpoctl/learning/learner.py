@@ -29,8 +29,8 @@ NOTHING_FINISHED = (
     "Raise --max-new-tokens or --max-turns."
 )
 OUT_OF_MEMORY = (
-    "The update ran out of memory. Resume with more of it, or start from this run with a lower "
-    "train.micro_batch_tokens or rollout.max_context, or with model.load_in_4bit."
+    "The update ran out of memory. Resume with a lower train.micro_batch_tokens, with train.gradient_checkpointing or "
+    "with more processes; or start again with a lower rollout.max_context."
 )
 
 

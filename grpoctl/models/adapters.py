@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..core.errors import UsageError
@@ -100,6 +100,13 @@ def save_adapter(wrapped: Any, base: Base, folder: Path) -> None:
     (folder / "adapter_config.json").write_text(json.dumps(fields, indent=2, sort_keys=True))
     tensors = {key: value.detach().cpu().contiguous().clone() for key, value in weights.items()}
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+
+
+def name_for_whole_model(folder: Path) -> None:
+    """Rename a saved adapter's weights for the multimodal model of whose text part it is, as a server loads it."""
+    file, text = folder / "adapter_model.safetensors", re.escape(f"{PREFIX}model.") + r"(?!language_model\.)"
+    weights = {re.sub(text, f"{PREFIX}model.language_model.", key): w.clone() for key, w in load_file(file).items()}
+    save_file(weights, file, metadata={"format": "pt"})
 
 
 def _single(wrapped: Any, name: str) -> tuple[Any, dict[str, Tensor]]:

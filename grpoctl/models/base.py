@@ -80,7 +80,8 @@ def load_weights(base: Base, settings: ModelSettings, folder: Path | None = None
             folder or base.name,
             revision=None if folder else base.revision,
             trust_remote_code=settings.trust_remote_code,
-            device_map={"": settings.device},
+            # By number, since the loader's threads do not share this one's current device.
+            device_map={"": torch.cuda.current_device() if settings.device == "cuda" else "cpu"},
             output_loading_info=True,
             **options,
         )

@@ -32,6 +32,10 @@ NEVER_INHERITED = (
     "teacher",
 )
 MACHINERY = ("sampler", "ray", "model.loader", "train.sharding")
+MOVABLE = (
+    *("sampler", "ray", "train.sharding", "train.micro_batch_tokens", "train.gradient_checkpointing"),
+    *("rollout.max_concurrency", "rollout.turn_timeout", "api.max_concurrency", "api.retries", "api.timeout"),
+)
 # Giving one of these sets the others aside, where they come from a layer below.
 RIVALS = (
     ("train.steps", "train.num_train_epochs"),
@@ -74,6 +78,9 @@ def configure(
         inherited = without(inherited, *ENVIRONMENT)
     if inherited.get("model.name") not in (None, given.get("model.name") or inherited.get("model.name")):
         inherited = without(inherited, "model")  # Its template, its precision and the trust were for that model.
+    for section in ("api", "judge"):  # A key is for its own host.
+        if given.get(url := f"{section}.base_url", inherited.get(url)) != inherited.get(url):
+            inherited = without(inherited, f"{section}.key_variable")
     path = given.get("data.path")
     if path and ("data.path" in flatten(asked.settings) or path != inherited.get("data.path")):
         given.setdefault("data.use_splits", False)  # A project's config may name the very file that the run split.
@@ -95,6 +102,15 @@ def configure(
     below = without(below, "train") if kind in WARM_STARTS else below  # An environment's rate and length are GRPO's.
     settings = build(_merge(dict(defaults or {}), below, chosen))
     return changed(settings, _decided(settings, kind, start, device)), start
+
+
+def moved(stored: Settings, asked: Mapping[str, Any]) -> Settings:
+    """A run's settings on other machinery. Nothing that defines the run can change."""
+    layer = flatten(asked)
+    if fixed := without(layer, *MOVABLE):
+        raise UsageError(f"A resume cannot change {min(fixed)}, only: {', '.join(MOVABLE)}.")
+    settings = changed(stored, layer)
+    return changed(settings, settled_sampler(settings, settings.model.device)) if layer else settings
 
 
 def has_tasks(settings: Mapping[str, Any]) -> bool:

@@ -143,7 +143,8 @@ def _memory(settings: Settings, figures: dict[str, Any]) -> Finding:
     parts = ", ".join(
         f"{name} {_gb(getattr(memory, name))}" for name in ("weights", "optimiser", "activations", "cache")
     )
-    status = "problem" if memory.weights + memory.optimiser > there else "note" if memory.peak > there else "ok"
+    hopeless = memory.weights + memory.optimiser > there and settings.train.sharding != "fsdp2"
+    status = "problem" if hopeless else "note" if memory.peak > there else "ok"
     return (
         status,
         f"{model.name} needs about {_gb(memory.peak)} of {_gb(there)} at {longest} tokens an episode: {parts}",

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from ..core.errors import UsageError
 from ..core.layers import Layer
-from ..core.settings import Settings
+from ..core.settings import ApiSettings, Settings
 from ..inputs.text import decode
 from ..registry.verdicts import Verdicts
-from ..rollout.endpoint import PREFIX, Endpoint, check_endpoint
+from ..rollout.endpoint import PREFIX, Endpoint, check_endpoint, full_url
 from ..rollout.judge import Judge
 
 
@@ -20,10 +20,13 @@ def settled_judge(settings: Settings) -> Layer:
     check_endpoint(judge.base_url, judge.key_variable)
     if judge.model is None:
         return {}
+    url = full_url(judge.base_url or api.base_url)
+    check_endpoint(url, None)
+    shared = api if url == full_url(api.base_url) else ApiSettings()  # A key of `api` goes to no other host.
     return {
         "judge.model": judge.model.removeprefix(PREFIX),
-        "judge.base_url": judge.base_url or api.base_url,
-        "judge.key_variable": judge.key_variable or api.key_variable,
+        "judge.base_url": url,
+        "judge.key_variable": judge.key_variable or shared.key_variable,
         "judge.rubric": judge.rubric and _rubric(judge.rubric),
     }
 

@@ -67,7 +67,11 @@ class Replica:
             self.learner.optimiser.restore(read_state(state))
 
     def update(self, groups: list[list[Episode]], *how: Any) -> dict[str, float]:
-        return self.learner.update(groups, *how)
+        metrics = self.learner.update(groups, *how)
+        if self._team.size > 1 and self.policy.network.device.type == "cuda":
+            torch.cuda.empty_cache()  # A server may be about to wake on this GPU.
+            self._team.gather(None)
+        return metrics
 
     def state(self) -> dict[str, Tensor]:
         return self.learner.optimiser.state()

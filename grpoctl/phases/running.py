@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..core.errors import UsageError
+from ..core.layers import build, flatten, within
 from ..core.progress import OnProgress, log
 from ..registry.episodes import EpisodeStore
 from ..registry.files import stored_files
 from ..registry.home import Home, open_home
 from ..registry.metrics import read_metrics
 from ..registry.runs import TRAINING_KINDS, Run, get_run, update_run
-from .configuration import Asked, configure
+from .configuration import MOVABLE, Asked, configure, moved
 from .evaluation import run_collect, run_eval
 from .inspection import with_full_paths
 from .launch import take_part
@@ -132,17 +133,34 @@ def _of_a_reward(hashed: str) -> bool:
     return hashed.startswith("the code of the reward ")
 
 
-def resume(run: str, *, steps: int | None = None, on_progress: OnProgress | None = None) -> Result:
-    """Do whatever the run still owes, with its stored settings. `steps` is a training run's new total."""
+def resume(
+    run: str,
+    *,
+    steps: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    on_progress: OnProgress | None = None,
+) -> Result:
+    """Do whatever the run still owes, with its stored settings. `steps` is a training run's new total.
+
+    `settings` can move it to other machinery, such as new servers or smaller micro-batches.
+    """
     take_part()
     with open_home() as home:
         stored = get_run(home, run)
         if steps is not None and stored.kind not in TRAINING_KINDS:
             raise UsageError(f"--steps extends training, and {run} is a {stored.kind} run.")
+        machinery = moved(build(flatten(stored.settings)), settings or {})
         if steps in (None, stored.settings["train"]["steps"]) and _owes_nothing(home, stored):
             log.info(f"{run} is done.")
             return with_full_paths(home, stored.result or {})
-        result = carry_on(home, run, _work, on_progress, lambda run: _extended(home, run, steps))
+
+        def amend(claimed: Run) -> Run:
+            layer = flatten(_extended(home, claimed, steps).settings) | within(
+                flatten(machinery.model_dump()), *MOVABLE
+            )
+            return update_run(home, run, settings=build(layer).model_dump())
+
+        result = carry_on(home, run, _work, on_progress, amend)
         return with_full_paths(home, result)
 
 

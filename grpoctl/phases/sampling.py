@@ -1,7 +1,7 @@
 """Which sampler a run uses."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -63,10 +63,25 @@ def server_sampler(
 
     sampler, kind = settings.sampler, Sglang if settings.sampler.kind == "sglang" else Vllm
     servers: list[Server] = [held.enter_context(closing(kind(url, sampler.timeout))) for url in sampler.servers]
-    awake = nullcontext
+    awake: Callable[[], AbstractContextManager[object]] = nullcontext
     if not servers:
-        words = vllm.arguments(sampler, settings.model, context, policy().rank)
+        words = vllm.arguments(sampler, settings.model, context, policy().rank, _room(policy()))
         servers = [own := held.enter_context(vllm.running_vllm(sampler, words, folder / "vllm.log"))]
-        awake = partial(vllm.awake, own) if vllm.sleeps(sampler, settings.model) else awake  # type: ignore[assignment]
+        if vllm.sleeps(sampler, settings.model):
+            vllm.put_to_sleep(own)  # A resume begins with updates on stored episodes.
+            awake = partial(vllm.awake, own)
     sync = Sync(folder / ".serving.partial", save, sampler.max_gap or 0.1)
     return held.enter_context(closing(ServerSampler(servers, sync, policy, awake)))
+
+
+def _room(policy: "Policy") -> float:
+    """The share of the GPU that is free, less the optimiser's two moments, which may be still to come."""
+    import torch
+
+    from ..models.sharding import own_part
+
+    if policy.network.device.type != "cuda":
+        return 1.0
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info()
+    return (free - 2 * sum(own_part(weight).nbytes for weight in policy.trainable.values())) / total

@@ -36,6 +36,11 @@ def stored_groups(session: Session, tasks: list[Task]) -> tuple[list[list[Episod
         raise UsageError(
             f"Another policy played {source.name} ({different}). If that is meant, pass --allow-off-policy."
         )
+    sampling = source.settings["rollout"]
+    if source.settings["sampler"]["kind"] != "local" and (sampling["top_k"] or sampling["top_p"] != 1):
+        raise UsageError(
+            f"A server played {source.name} with top-p or top-k, so its log-probs give wrong ratios. Collect without."
+        )
     wanted = {task.id for task in tasks}
     groups = [list(group) for _, group in groupby(EpisodeStore(session.home, source.name).read(), lambda e: e.group)]
     if changed := changed_tasks([group[0].task for group in groups], tasks):

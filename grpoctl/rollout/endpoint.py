@@ -11,6 +11,7 @@ from ..core.errors import UsageError
 from ..core.settings import ApiSettings
 
 PREFIX = "openai:"
+OPENAI = "https://api.openai.com/v1"
 OVERFLOWS = ("context_length_exceeded", "maximum context length", "context window", "context size")
 
 
@@ -27,6 +28,10 @@ def api_model(policy: str | None) -> str | None:
     if policy == PREFIX:
         raise UsageError(f"{PREFIX} needs a model, as in {PREFIX}MODEL.")
     return policy.removeprefix(PREFIX) if policy and policy.startswith(PREFIX) else None
+
+
+def full_url(url: str | None) -> str:
+    return url or os.environ.get("OPENAI_BASE_URL") or OPENAI
 
 
 def check_endpoint(url: str | None, key_variable: str | None) -> None:
@@ -49,7 +54,7 @@ class Endpoint:
 
         self.model, self._settings = model, settings
         self._key = os.environ.get(settings.key_variable, "").strip()
-        if not (self._key or settings.base_url or os.environ.get("OPENAI_BASE_URL")):
+        if not self._key and full_url(settings.base_url) == OPENAI:
             raise UsageError(f"{model} needs a key in ${settings.key_variable}, or another endpoint: --base-url URL")
         if not (self._key.isascii() and self._key.isprintable()):
             raise UsageError(f"${settings.key_variable} holds characters that no key has. Copy the key again.")

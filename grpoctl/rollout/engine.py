@@ -14,11 +14,12 @@ from functools import partial
 
 from ..core.env import Env
 from ..core.episode import Episode
+from ..core.errors import RunError
 from ..core.seeds import derive_seed
 from ..core.settings import RolloutSettings
 from .play import Cancelled, Play
 from .players import Model, ModelPlayer, Player, Script, ScriptedPlayer
-from .sampler import Request
+from .sampler import Request, Sampler
 
 # How long the sampler waits for environments, so that episodes with quick ones stay in one batch.
 GATHER_SECONDS = 0.05
@@ -77,7 +78,7 @@ class Engine:
                     yield self._handle(*event)
                     continue
                 if self._sampler and self._sampling:
-                    self._answer(self._sampler.advance())
+                    self._answer(_advanced(self._sampler))
                 yield None
 
     def _start(self, blank: Episode, attempt: int = 0) -> None:
@@ -166,6 +167,15 @@ class Engine:
         _join([seat.thread for seat in seats], LEAVE_SECONDS)
         _close([seat.play for seat in seats if seat.thread.is_alive()])
         _join([seat.thread for seat in seats], LEAVE_SECONDS)  # Some were in their own close() all along.
+
+
+def _advanced(sampler: Sampler) -> list[Request]:
+    try:
+        return sampler.advance()
+    except RuntimeError as error:
+        if type(error).__name__ == "OutOfMemoryError":  # By name, as a script's pass has no torch.
+            raise RunError("Sampling ran out of memory. Resume with a lower --max-concurrency.") from None
+        raise
 
 
 def _close(plays: Iterable[Play]) -> None:

@@ -61,7 +61,8 @@ class RemoteEnv(Env):
                 if self._opened:
                     self._ray.get(self._actor.call.remote("close"), timeout=CLOSE_SECONDS)
         finally:
-            self._ray.kill(self._actor)
+            if self._ray.is_initialized():  # A slow close can outlast the run.
+                self._ray.kill(self._actor)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         result, self.tools = self._get(self._actor.call.remote(method, *arguments))
@@ -83,6 +84,7 @@ def remote_envs(settings: RaySettings, env: EnvSettings, context: Context) -> It
     if address == "local":
         raise UsageError("--ray takes a running cluster: HOST:PORT, or auto. Start one with `ray start --head`.")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    os.environ.setdefault("RAY_ENABLE_AUTO_CONNECT", "0")  # Or a late call would start a cluster of its own.
     ray = import_extra("ray", "ray")
     local = {"_node_ip_address": "127.0.0.1"} if address.startswith(("127.0.0.1:", "localhost:")) else {}
     joined = ray.is_initialized()

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from ..core.errors import RunError
+from ..core.progress import log
+from ..models.adapters import name_for_whole_model
 from ..models.policy import Policy
 from .sampler import Decoding, Request
 from .servers import Server, Unreachable
@@ -43,10 +45,11 @@ class Sync:
         self._version: int | None = None
         self._probes: dict[Server, Probe] = {}
 
-    def update(self, servers: Sequence[Server], policy: Policy) -> None:
+    def update(self, servers: list[Server], policy: Policy) -> None:
+        """A server that does not answer is taken off the list, unless it is the last."""
         if policy.version == self._version:
             return
-        if self._version is None and policy.peft is not None and policy.trainable:
+        if self._version is None and policy.peft is not None:
             self._send_canary(servers, policy)
         self._send(servers, policy, self._max_gap)
         self._version = policy.version
@@ -58,36 +61,46 @@ class Sync:
         self.adapter = None
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _send(self, servers: Sequence[Server], policy: Policy, max_gap: float) -> None:
+    def _send(self, servers: list[Server], policy: Policy, max_gap: float) -> None:
         """Under a new name each time, since a server's prefix cache knows an adapter only by its name."""
         self.withdraw(servers)
+        folder = self._scratch / f"grpoctl-{uuid.uuid4().hex[:12]}"
         if not policy.is_base:
-            name = f"grpoctl-{uuid.uuid4().hex[:12]}"
-            (folder := self._scratch / name).mkdir(parents=True)
+            folder.mkdir(parents=True)
             self._save(folder)
-            self.adapter = name if policy.peft is not None else None
-            for server in servers:
-                server.load_adapter(name, folder) if self.adapter else server.load_weights(folder)
-        for server in servers:
-            self._prove(server, policy, max_gap)
+        if policy.peft is not None:
+            self.adapter = folder.name
+            if policy.base.config.get_text_config() is not policy.base.config:
+                name_for_whole_model(folder)
+        for server in list(servers):
+            try:
+                if not policy.is_base:
+                    server.load_adapter(self.adapter, folder) if self.adapter else server.load_weights(folder)
+                self._prove(server, policy, max_gap)
+            except Unreachable as error:
+                if len(servers) == 1:
+                    raise
+                log.warning(f"Going on without {error}")
+                servers.remove(server)
 
     @torch.no_grad()
-    def _send_canary(self, servers: Sequence[Server], policy: Policy) -> None:
-        """A new LoRA is zero, and so proves nothing. This one is far from the policy, which is then put back."""
-        kept = {name: weight.clone() for name, weight in policy.trainable.items() if "lora_B" in name}
+    def _send_canary(self, servers: list[Server], policy: Policy) -> None:
+        """A LoRA that is new or slight proves nothing. This one is far from the policy, which is then put back."""
+        weights = {name: weight for name, weight in policy.network.model.named_parameters() if "lora_B" in name}
+        kept = {name: weight.clone() for name, weight in weights.items()}
         ids = _prompt(policy)[-TOKENS:]
         before, stream = _logprobs(policy, ids), torch.Generator().manual_seed(0)
         try:
             for doubling in range(8):
                 for name, weight in kept.items():
                     noise = torch.randn(weight.shape, generator=stream).to(weight) * 0.01 * 2**doubling
-                    policy.trainable[name].copy_(weight + noise)
+                    weights[name].copy_(weight + noise)
                 if _apart(_logprobs(policy, ids), before) > CANARY_SHIFT:
                     break
             self._send(servers, policy, max(self._max_gap, CANARY_SHIFT / 4))
         finally:
             for name, weight in kept.items():
-                policy.trainable[name].copy_(weight)
+                weights[name].copy_(weight)
 
     def _prove(self, server: Server, policy: Policy, max_gap: float) -> None:
         request = Request(None, _prompt(policy), TOKENS, 0, Decoding(TEMPERATURE))

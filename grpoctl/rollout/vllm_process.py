@@ -27,6 +27,7 @@ ENVIRONMENT = {
 }
 # Our end of the pipe closes even on kill -9, upon which the watcher ends the server's whole process group.
 WATCHED = 'exec 3<&0; (read -r _ <&3; kill -TERM 0) & exec "$@" </dev/null 3<&-'
+CURES = "If it lacks memory, lower rollout.max_context or give it sampler.devices. Or use --sampler local."
 LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
 
 
@@ -39,8 +40,8 @@ def sleeps(settings: SamplerSettings, model: ModelSettings) -> bool:
     return model.device == "cuda" and not settings.devices
 
 
-def arguments(settings: SamplerSettings, model: ModelSettings, context: int, rank: int) -> list[str]:
-    """`rank` is the adapter's, and 0 without one."""
+def arguments(settings: SamplerSettings, model: ModelSettings, context: int, rank: int, room: float) -> list[str]:
+    """`rank` is the adapter's, and 0 without one. `room` is the share of a shared GPU that the learner leaves free."""
     if rank > RANKS[-1]:
         raise UsageError(f"vLLM serves adapters of rank up to {RANKS[-1]}, not {rank}. Use --sampler local.")
     options: dict[str, object] = {
@@ -52,8 +53,9 @@ def arguments(settings: SamplerSettings, model: ModelSettings, context: int, ran
         "--tensor-parallel-size": settings.tensor_parallel_size,
         "--max-lora-rank": next(allowed for allowed in RANKS if allowed >= rank) if rank else None,
     }
+    free = 1.0 if settings.devices else room - 0.1
     if model.device == "cuda" or settings.gpu_memory_utilization:
-        options["--gpu-memory-utilization"] = settings.gpu_memory_utilization or (0.9 if settings.devices else 0.4)
+        options["--gpu-memory-utilization"] = settings.gpu_memory_utilization or round(min(0.9, max(free, 0.05)), 2)
     flags = {
         "--enable-lora": rank,
         "--enable-sleep-mode": sleeps(settings, model),
@@ -72,7 +74,7 @@ def running_vllm(settings: SamplerSettings, words: list[str], log_file: Path) ->
     environment = {key: value for key, value in os.environ.items() if not key.startswith(LAUNCHER_VARIABLES)}
     environment |= ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     if settings.devices:
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, settings.devices))
+        environment["CUDA_VISIBLE_DEVICES"] = _physical(settings.devices)
     command = [find_vllm(settings) or "vllm", *words, "--host", "127.0.0.1", "--port", str(port)]
     log.info(f"Starting vLLM. Its log is {log_file}.")
     with log_file.open("wb") as output:
@@ -97,6 +99,15 @@ def running_vllm(settings: SamplerSettings, words: list[str], log_file: Path) ->
         process.wait()
 
 
+def _physical(devices: list[int]) -> str:
+    """The numbers count within the GPUs that this process was given, as torch's do."""
+    given = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = given.split(",") if given else list(map(str, range(max(devices) + 1)))
+    if max(devices) >= len(names):
+        raise UsageError(f"sampler.devices counts from 0 within CUDA_VISIBLE_DEVICES, which has {len(names)} GPUs.")
+    return ",".join(names[device] for device in devices)
+
+
 def _await(server: Vllm, process: subprocess.Popen[bytes], seconds: float, log_file: Path) -> None:
     deadline = time.monotonic() + seconds
     while process.poll() is None and time.monotonic() < deadline:
@@ -106,16 +117,20 @@ def _await(server: Vllm, process: subprocess.Popen[bytes], seconds: float, log_f
         time.sleep(0.25)
     lines = log_file.read_text(errors="replace").strip().splitlines() or [""]
     cause = next((line for line in lines if "Error: " in line), lines[-1])
-    raise RunError(f"vLLM did not start: {cause:.400}\nSee {log_file}, or use --sampler local.")
+    raise RunError(f"vLLM did not start: {cause:.400}\nSee {log_file}. {CURES}")
+
+
+def put_to_sleep(server: Vllm) -> None:
+    """For a server that shares the learner's GPU. Asleep, it keeps its weights in the host's memory."""
+    server.call("/sleep?level=1", {})
 
 
 @contextmanager
 def awake(server: Vllm) -> Iterator[None]:
-    """For a server that shares the learner's GPU. Asleep, it keeps its weights in the host's memory."""
     import torch
 
     torch.cuda.empty_cache()
     if server.call("/is_sleeping").json()["is_sleeping"]:
         server.call("/wake_up", {})
     yield
-    server.call("/sleep?level=1", {})
+    put_to_sleep(server)

@@ -128,3 +128,9 @@ def test_a_rescore_takes_a_judge_on_and_off(cli, judged, server):
     asked = len(server.requests)
     assert "judge" not in cli.json("rescore", "run2", "--reward", "length")["parts"]
     assert len(server.requests) == asked == 8
+
+
+def test_an_inherited_judge_stays_at_its_endpoint(cli, server, judged):
+    cli(*judged, "--seeds", "0")
+    cli("collect", "--adapter", "run1", "--seeds", "1", "--base-url", f"{server.url}/elsewhere")
+    assert cli.json("show", "run2")["settings"]["judge"]["base_url"] == server.url

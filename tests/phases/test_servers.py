@@ -70,6 +70,11 @@ def test_a_server_that_runs_another_policy_stops_training(cli, letters, serve, f
     assert cli.json("sql", "SELECT coalesce(max(step), 0) AS last FROM episodes") == [{"last": steps}]
 
 
+def test_a_server_that_ignores_a_slight_adapter_cannot_evaluate_it(cli, letters, serve):
+    cli("train", *letters, *QUICK, "--steps", 1, "--learning-rate", 1e-5)
+    assert "Sync error" in cli("eval", "run1", "--server", serve(stale_after=0).url, status=1).output
+
+
 def test_a_server_with_another_model_is_refused(cli, letters, serve, tiny_models):
     assert "Sync error" in cli("eval", *letters, "--server", serve(tiny_models("qwen3")).url, status=1).output
 
@@ -79,8 +84,10 @@ def test_a_server_that_dies_stops_the_run_resumably_unless_there_is_another(cli,
     dying = serve(dies_after=12)
     assert "grpoctl resume run1" in cli(*options, "--server", dying.url, status=1).output
     assert 6 < len(cli.json("sql", f"{query} WHERE reward IS NOT NULL OR step = 2")) < 12
-    dying.dies_after = 1000
-    cli("resume", "run1")
+    assert (
+        "cannot change train.learning_rate" in cli("resume", "run1", "--set", "train.learning_rate=1", status=2).output
+    )
+    assert "Going on without" in cli("resume", "run1", "--server", dying.url, "--server", serve().url).output
     assert "Going on without" in cli(*options, "--server", serve().url, "--server", serve(dies_after=7).url).output
     first, second = (cli.json("sql", f"{query} WHERE run = '{run}' ORDER BY 1, 2, 3") for run in ("run1", "run2"))
     assert first == second and len(first) == 18
@@ -114,7 +121,7 @@ def test_mistakes_get_their_cure(cli, letters):
 
 def test_on_a_gpu_the_server_sleeps_only_if_it_shares():
     model = ModelSettings(name="m", device="cuda", dtype="bf16")
-    shared = " ".join(arguments(SamplerSettings(), model, 4096, 48))
-    own = " ".join(arguments(SamplerSettings(devices=[2, 3], tensor_parallel_size=2), model, 4096, 0))
+    shared = " ".join(arguments(SamplerSettings(), model, 4096, 48, 0.5))
+    own = " ".join(arguments(SamplerSettings(devices=[2, 3], tensor_parallel_size=2), model, 4096, 0, 0.5))
     assert all(part in shared for part in ("--enable-sleep-mode", "utilization 0.4", "--max-lora-rank 64"))
     assert "sleep" not in own and "lora" not in own and "utilization 0.9" in own and "parallel-size 2" in own
