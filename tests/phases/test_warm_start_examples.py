@@ -208,7 +208,7 @@ def test_rows_with_a_held_out_prompt_or_split_are_left_out(prepare):
     rows = [{"prompt": task["prompt"].upper(), "completion": task["split"]} for task in tasks]
     rows.append({"prompt": "Another", "completion": "x", "split": "validation"})
     seen = prepare("sft", rows, {"data.path": save_rows(tasks, "tasks.jsonl"), "reward.functions": "exact_match"})
-    assert seen.text == [[[f"{asked('A TRAIN TASK')}[train{END}]"]]] and len(seen.trained_on) == 1
+    assert seen.text == [[[f"{asked('A TRAIN TASK')}[train{END}]"]]] and len(seen.trained_on) == 2  # Id and prompt.
 
 
 def test_what_cannot_be_learnt_is_skipped_by_line_and_nothing_is_cut(prepare, caplog):

@@ -14,12 +14,13 @@ from grpoctl.core.messages import Message
 from grpoctl.core.settings import RolloutSettings
 from grpoctl.rollout import engine
 from grpoctl.rollout.engine import Engine
+from grpoctl.rollout.players import Reply, find_script
 
 LONG = 20  # Seconds after which a test that would hang fails instead.
 
 
 def say(env, messages):
-    return "reply"
+    return Reply("reply")
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +103,8 @@ def test_a_retry_starts_afresh_on_the_same_random_stream(Tracked):
 
 def test_an_environment_that_cannot_be_made_or_a_failing_script_is_an_error(Tracked):
     assert "no room" in play(raising(OSError("no room")), say)[0].error
-    assert "must return a string" in play(Tracked, lambda env, messages: None)[0].error
+    Tracked.expert = lambda self: None
+    assert "must return a string" in play(Tracked, find_script("expert", Tracked))[0].error
 
 
 @pytest.mark.parametrize("error", [OSError("busy"), SystemExit("busy")], ids=repr)

@@ -9,7 +9,7 @@ from grpoctl.core.settings import RolloutSettings
 from grpoctl.phases.warm_start_tokens import Demonstration, tokenised
 from grpoctl.rollout.chat import Chat
 from grpoctl.rollout.play import Play
-from grpoctl.rollout.players import Model, ModelPlayer, ScriptedPlayer
+from grpoctl.rollout.players import Model, ModelPlayer, Reply, ScriptedPlayer
 from grpoctl.rollout.sampler import Decoding
 from grpoctl.rollout.tools import read_plain
 
@@ -81,7 +81,7 @@ def test_a_model_is_shown_its_own_format_and_a_warm_start_gets_the_very_same_tok
     assert result in chat.tokenizer.decode(sampled.turns[1].prompt_ids)
 
     replies = iter([f"<think>Add.</think>{CALL}", "5"])
-    scripted = play(Adder(), ScriptedPlayer(lambda _: next(replies)))
+    scripted = play(Adder(), ScriptedPlayer(lambda _: Reply(next(replies))))
     assert tokenised(Demonstration("t", (scripted,)), chat) == [list(sampled.contexts())]
 
 
