@@ -30,25 +30,7 @@ from safetensors.numpy import load_file
 
 from grpoctl.registry.files import digest
 
-CODE = '''
-from grpoctl import Env, Message, Step
-
-class Letters(Env):
-    """Two turns, each paid for its lower-case letters."""
-
-    defaults = {"rollout.max_new_tokens": 4, "eval.val_tasks": 2, "eval.test_tasks": 3}
-
-    def reset(self, task):
-        with open("resets", "a") as log:
-            log.write(".")
-        self.turn = 0
-        return [Message("user", f"Task {task.seed}")]
-
-    def step(self, reply):
-        self.turn += 1
-        letters = sum("a" <= c <= "z" for c in reply.content)
-        return Step([Message("user", f"{letters} so far")], letters / 8, self.turn == 2, {"letters": letters})
-'''
+CODE = Path(tiny.__file__).with_name("letters_env.py").read_text()
 REWARD = "def length(completion):\n    return len(completion) / 100\n"
 SHARED = "--model llama --env letters.py:Letters --reward extra.py:length"
 TRAIN = """train --steps 6 --num-generations 3 --groups-per-step 2 --learning-rate 0.01 --beta 0.1

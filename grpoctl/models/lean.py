@@ -4,7 +4,7 @@ In decoding, each small operation finds the caches flushed by the weights, and t
 products. In an update, this keeps fewer activations.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,11 +57,11 @@ class Lean:
             hidden = hidden + out(attend(growths, index, *parts, self._scale).reshape(len(x), -1))
             x = self._norm(hidden, second)
             gates, ups = gate(x), up(x)
-            hidden = hidden + down(_Gated.apply(gates, ups) if training else silu(gates, True).mul_(ups))
+            hidden = hidden + down(_gated(gates, ups) if training else silu(gates, True).mul_(ups))
         return self._norm(hidden, self._body.norm.weight)
 
     def _norm(self, x: Tensor, weight: Any) -> Tensor:
-        return _Normed.apply(x, weight, self._eps) if x.requires_grad else rms_norm(x, weight.shape, weight, self._eps)
+        return _normed(x, weight, self._eps) if x.requires_grad else rms_norm(x, weight.shape, weight, self._eps)
 
 
 def lean(model: Any) -> Lean | None:
@@ -106,3 +106,7 @@ class _Gated(torch.autograd.Function):
     def backward(ctx: Any, slope: Tensor) -> Any:
         gates, ups = ctx.saved_tensors
         return torch.ops.aten.silu_backward(slope * ups, gates), silu(gates).mul_(slope)
+
+
+_normed: Callable[..., Tensor] = _Normed.apply
+_gated: Callable[..., Tensor] = _Gated.apply

@@ -4,7 +4,7 @@ PEFT makes three more passes over each layer's output, which cost about a fifth 
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ class FusedLinear:
             return type(self.layer).forward(self.layer, x)  # type: ignore[no-any-return]
         factors = self.factors if self.factors and not self.layer.disable_adapters else []
         rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
-        y: Tensor = _Step.apply(self, rows, *factors) if torch.is_grad_enabled() else self.compute(rows, factors)[0]
+        y = _step(self, rows, *factors) if torch.is_grad_enabled() else self.compute(rows, factors)[0]
         return y if rows is x else y.view(*x.shape[:-1], -1)
 
     def compute(self, x: Tensor, factors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -72,6 +72,9 @@ class _Step(torch.autograd.Function):
             if to_x is not None:
                 to_x.addmm_(to_middle, a)
         return None, to_x, *to_factors
+
+
+_step: Callable[..., Tensor] = _Step.apply
 
 
 def fuse(model: Any) -> list[FusedLinear]:
