@@ -1,13 +1,16 @@
+from pathlib import Path
+from typing import ClassVar
+
 from grpoctl import Env, Message, Step
 
 
 class Letters(Env):
     """Two turns, each paid for its lower-case letters."""
 
-    defaults = {"rollout.max_new_tokens": 4, "eval.val_tasks": 2, "eval.test_tasks": 3}
+    defaults: ClassVar = {"rollout.max_new_tokens": 4, "eval.val_tasks": 2, "eval.test_tasks": 3}
 
     def reset(self, task):
-        with open("resets", "a") as log:
+        with Path("resets").open("a") as log:
             log.write(".")
         self.turn = 0
         return [Message("user", f"Task {task.seed}")]
