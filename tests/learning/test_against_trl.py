@@ -1,9 +1,11 @@
 """TRL's trainers are handed our episodes, and do the rest themselves: advantages, masks, losses and updates."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+import trl
 from datasets import Dataset
 from rollout.rig import (
     assert_same,
@@ -24,12 +26,21 @@ from grpoctl.learning.advantages import advantages
 
 REWARDS = [[1.0, 0.0, 0.25, 0.5], [0.3, 0.3, 0.3, 0.3], [-2.0, 3.0, 0.0, 0.1], [0.0, 0.0, 1.0, 0.0]]
 LONGEST = 24
+OLD_TRL = trl.__version__.startswith("1.15.")
 LOSSES = ["grpo", "dapo", "dr_grpo", "cispo"]
 
 
 @pytest.fixture(autouse=True)
 def quiet(monkeypatch):
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    if OLD_TRL:  # Its one way to log-probs is a GPU kernel. The losses stay its own.
+        monkeypatch.setattr("trl.trainer.utils._ChunkedLogProbFunction", SimpleNamespace(apply=plain_logprobs))
+
+
+def plain_logprobs(hidden, weight, bias, targets, temperature, *_):
+    everything = (torch.nn.functional.linear(hidden, weight, bias) / temperature).log_softmax(-1)
+    entropy = -(everything.exp() * everything).sum(-1).detach()
+    return everything.gather(1, targets[:, None])[:, 0], entropy, None, None, None
 
 
 def make_groups(policy, temperature):
@@ -138,6 +149,10 @@ def grpo_trainer_for(policy, groups, folder, importance_sampling_cap=None, **set
     ids=lambda settings: ",".join(f"{name}={value}" for name, value in settings.items()),
 )
 def test_loss_and_gradient_are_trls_with_ratios_away_from_1(tiny_model, tmp_path, settings):
+    if OLD_TRL and "importance_sampling_cap" in settings:
+        pytest.skip("TRL 1.15 computes its correction while sampling, and only with vLLM")
+    if OLD_TRL and settings.get("importance_sampling_level") == "sequence" and "beta" in settings:
+        pytest.skip("TRL 1.15 weights the KL by the sequence's ratio, and later versions by the token's")
     policy, settings = load(tiny_model), {"num_iterations": 2, **settings}
     groups = make_groups(policy, settings.get("temperature", 1.0))
     trainer, weights = grpo_trainer_for(policy, groups, tmp_path, **settings)
@@ -185,7 +200,11 @@ def test_several_updates_on_mini_batches_follow_trls_training_loop(
     }
     # TRL deals episodes into mini-batches at random. Have it deal them as we do.
     order = torch.arange(16).view(-1, mini_batches, 4).transpose(0, 1).flatten()
-    monkeypatch.setattr(grpo_trainer, "shuffle_sequence_dict", lambda b: grpo_trainer.permute_sequence_dict(b, order))
+
+    def dealt(batch):
+        return {key: value[order] if value is not None and value.ndim else value for key, value in batch.items()}
+
+    monkeypatch.setattr(grpo_trainer, "shuffle_sequence_dict", dealt)
     schedule = {"max_steps": num_iterations * mini_batches, "learning_rate": 3e-3, "lr_scheduler_type": "constant"}
     trainer, weights = grpo_trainer_for(policy, groups, tmp_path, beta=0.1, **shared, **schedule)
     theirs, ours = [], []
