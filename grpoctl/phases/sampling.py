@@ -65,6 +65,9 @@ def server_sampler(
     servers: list[Server] = [held.enter_context(closing(kind(url, sampler.timeout))) for url in sampler.servers]
     awake: Callable[[], AbstractContextManager[object]] = nullcontext
     if not servers:
+        whole = policy().peft is None and not policy().is_base
+        if whole and settings.model.device == "cpu" and getattr(policy().network.config, "tie_word_embeddings", False):
+            raise UsageError("vLLM on a CPU does not reload a head tied to the embeddings. Use --sampler local.")
         words = vllm.arguments(sampler, settings.model, context, policy().rank, _room(policy()))
         servers = [own := held.enter_context(vllm.running_vllm(sampler, words, folder / "vllm.log"))]
         if vllm.sleeps(sampler, settings.model):

@@ -37,10 +37,20 @@ def test_the_demo_task_is_learnt_though_the_server_is_killed_in_mid_step(home):
     assert result["difference"]["verdict"] == "better" and gap("run1") < 1e-3
 
 
-def test_multi_turn_linalg_trains_on_all_weights(home):
-    sizes = {"rollout.num_generations": 3, "train.groups_per_step": 1, "train.steps": 2, "rollout.max_new_tokens": 48}
-    changes = {"data.holdout": 0, "lora.enabled": False, "teacher.policy": "expert", "train.learning_rate": 1e-4}
+def test_multi_turn_linalg_trains(home):
+    sizes = {"rollout.num_generations": 3, "train.groups_per_step": 1, "train.steps": 2, "rollout.max_new_tokens": 24}
+    changes = {"data.holdout": 0, "teacher.policy": "expert", "train.learning_rate": 1e-4}
     grpoctl.train(VLLM | sizes | changes, recipe="linalg-small")
     assert grpoctl.sql("SELECT max(json_array_length(messages)) AS n FROM episodes WHERE NOT teacher")[0]["n"] > 4
     print("gap:", gap("run1"))
     assert gap("run1") < 1e-3
+
+
+def test_all_weights_are_reloaded(cli, letters, tiny_models):
+    server = ["--sampler", "vllm", "--set", f"sampler.command={VLLM['sampler.command']}", "--set", "lora.enabled=false"]
+    options = ["train", *letters, *server, "--steps", 3, "--learning-rate", 1e-3, "--holdout", 0]
+    shape = {"hidden_size": 256, "max_position_embeddings": 256}
+    assert "tied" in cli(*options, "--model", tiny_models(**shape, tie_word_embeddings=True), status=2).output
+    cli(*options, "--model", tiny_models(**shape))
+    print("gap:", gap("run1"))
+    assert gap("run1") < 1e-4
