@@ -82,7 +82,7 @@ def api_page() -> str:
             lines.append(f"One of {', '.join(f'`{choice}`' for choice in get_args(value))}.\n")
             continue
         if inspect.isfunction(value) or dataclasses.is_dataclass(value):
-            lines.append(f"```python\n{name}{_signature(value)}\n```\n")
+            lines.append(f"```text\n{name}{_signature(value)}\n```\n")
         summary, _, details = (inspect.getdoc(value) or "").partition("\n\n")
         first = said.setdefault(details, name)
         lines += [

@@ -2,6 +2,7 @@ import json
 import os
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1"}
 
@@ -28,6 +29,22 @@ def tiny_models(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_model(tiny_models):
     return tiny_models()
+
+
+@pytest.fixture
+def trl_on_a_cpu(monkeypatch):
+    """TRL 1.15's one way to log-probs is a GPU kernel. This stands in for it, and the losses stay TRL's own."""
+    import torch
+    import trl
+
+    def plain(hidden, weight, bias, targets, temperature, *_):
+        logits = torch.nn.functional.linear(hidden, weight, bias) / temperature
+        everything = logits.log_softmax(-1)
+        entropy, top = -(everything.exp() * everything).sum(-1).detach(), logits.argmax(-1) == targets
+        return everything.gather(1, targets[:, None])[:, 0], entropy, None, logits.detach().mean(-1), top
+
+    if trl.__version__.startswith("1.15."):
+        monkeypatch.setattr("trl.trainer.utils._ChunkedLogProbFunction", SimpleNamespace(apply=plain))
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ The schemas ride on the first message of a context, so a stored episode can be s
 """
 
 import copy
+import inspect
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -137,8 +138,9 @@ class ToolFormat:
 
         if self._parser is None:
             return read_plain(text)
+        schemas = {"tools": list(tools)} if "tools" in inspect.signature(parse_response).parameters else {}  # Not 1.15.
         try:
-            parsed = parse_response(self._parser, list(ids), prefix=self._opening, tools=list(tools))
+            parsed = parse_response(self._parser, list(ids), prefix=self._opening, **schemas)
         except RecursionError:
             parsed = {"content": text}
         thought = parsed.get("reasoning_content") or parsed.get("thinking")

@@ -1,7 +1,6 @@
 """TRL's trainers are handed our episodes, and do the rest themselves: advantages, masks, losses and updates."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -31,16 +30,8 @@ LOSSES = ["grpo", "dapo", "dr_grpo", "cispo"]
 
 
 @pytest.fixture(autouse=True)
-def quiet(monkeypatch):
+def quiet(monkeypatch, trl_on_a_cpu):
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
-    if OLD_TRL:  # Its one way to log-probs is a GPU kernel. The losses stay its own.
-        monkeypatch.setattr("trl.trainer.utils._ChunkedLogProbFunction", SimpleNamespace(apply=plain_logprobs))
-
-
-def plain_logprobs(hidden, weight, bias, targets, temperature, *_):
-    everything = (torch.nn.functional.linear(hidden, weight, bias) / temperature).log_softmax(-1)
-    entropy = -(everything.exp() * everything).sum(-1).detach()
-    return everything.gather(1, targets[:, None])[:, 0], entropy, None, None, None
 
 
 def make_groups(policy, temperature):

@@ -58,6 +58,7 @@ def stock_trl(kind, model, adapter, loss_type):
 
 
 @pytest.mark.parametrize(("kind", "loss_type"), [("sft", "sigmoid"), ("dpo", "sigmoid"), ("dpo", "ipo")])
+@pytest.mark.usefixtures("trl_on_a_cpu")
 def test_training_from_an_adapter_equals_stock_trl(start, tiny_model, kind, loss_type):
     first = start("sft", {"train.learning_rate": 1e-2})
     settings = {"model.adapter": "run1", "train.steps": 3, "train.adam_epsilon": 1e-4, "train.micro_batch_tokens": 90}

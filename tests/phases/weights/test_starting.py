@@ -117,6 +117,7 @@ def test_each_way_to_name_a_checkpoint_starts_from_its_weights(cli, train, live,
     assert "steps 1, 2, 3" in train("--adapter", "run1@9", status=2)["error"]
 
 
+@pytest.mark.usefixtures("trl_on_a_cpu")
 def test_a_checkpoint_of_stock_trl_brings_its_base_and_a_kl_penalty(cli, letters, live, metric, tiny_model):
     from datasets import Dataset
     from peft import LoraConfig
