@@ -24,6 +24,7 @@ def hub(monkeypatch, tmp_path):
     for name, value in read_at_import.items():
         monkeypatch.setattr(constants, name, value)
     monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # Made on first use, with the endpoint of that time.
 
     def only_the_server(host, port, *more, **options):
         assert (host, port) == server.server_address
