@@ -1,9 +1,7 @@
 """The processes that `torchrun` or `accelerate launch` started. Alone, a process is a team of one."""
 
-import os
 from collections.abc import Sequence
 from datetime import timedelta
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -45,11 +43,3 @@ class Team:
         """Make each tensor its sum over the processes."""
         for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors] if self.size > 1 else []:
             work.wait()
-
-
-@cache
-def launched_team() -> Team:
-    team = Team()
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        team.join()
-    return team

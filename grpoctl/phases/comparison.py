@@ -49,7 +49,7 @@ def compare(
             return _sized(_compared(home, *_start_and_end(home, first), metric, force))
         pairs = (_sides(home, first, other, on_progress) for other in others)
         results = [_compared(home, a, b, metric, force, len(others)) for a, b in pairs]
-    return _sized(results[0]) if len(results) == 1 else {"comparisons": list(map(_sized, _holm(results)))}
+    return _sized(results[0]) if len(results) == 1 else {"comparisons": list(map(_sized, holm(results)))}
 
 
 def _sized(result: Result) -> Result:
@@ -177,7 +177,7 @@ def _by_slice(side: Side, a: dict[str, float], b: dict[str, float]) -> Result:
     for key, named in slices(shared.values()).items():
         pairs = [[{task: means[task] for task in ids} for means in (a, b)] for ids in named.values()]
         rows = [asdict(paired(x, y)) | {"mean_a": fmean(x.values()), "mean_b": fmean(y.values())} for x, y in pairs]
-        result[key] = dict(zip(named, _holm(rows), strict=True))
+        result[key] = dict(zip(named, holm(rows), strict=True))
     return result
 
 
@@ -192,7 +192,7 @@ def _described(side: Side, shared: set[str]) -> Result:
     return {"label": side.label, "run": side.run.name, **asdict(summarise(episodes))}
 
 
-def _holm(results: list[Result]) -> list[Result]:
+def holm(results: list[Result]) -> list[Result]:
     """Holm's correction, since among many comparisons one would look significant by chance."""
     adjusted = 0.0
     for rank, result in enumerate(sorted(results, key=lambda result: result["p_value"])):

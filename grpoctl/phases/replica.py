@@ -15,7 +15,7 @@ from ..core.settings import Settings
 from ..learning.learner import Learner
 from ..models.base import describe_base
 from ..models.policy import Policy
-from ..models.team import Team, launched_team
+from ..models.team import Team
 from .states import read_state
 
 P = ParamSpec("P")
@@ -91,4 +91,7 @@ class Replica:
 
 @cache
 def launched_replica() -> Replica:
-    return Replica(launched_team())
+    """Only for a process that a launcher started."""
+    team = Team()
+    team.join()
+    return Replica(team)

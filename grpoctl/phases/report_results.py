@@ -12,7 +12,7 @@ from ..registry.runs import TRAINING_KINDS, Run, all_runs
 from ..registry.scans import bare_episodes
 from ..reporting.differences import paired
 from ..reporting.statistics import summarise, task_means
-from .comparison import _holm
+from .comparison import holm
 from .conditions import changed_tasks, differences, reward_conditions, sampling_conditions
 from .seen import trained_on
 
@@ -71,7 +71,7 @@ def pairs_of(home: Home, results: Sequence[Sequence[Played]]) -> list[Pair]:
     """Each later run against the first, corrected for their number; then each training run against its start."""
     first, *others = results
     between = [_pair(home, *_matched(home, first[-1], other[-1])) for other in others if first and other]
-    _holm([pair.difference for pair in between if pair.difference and pair.difference["verdict"]])
+    holm([pair.difference for pair in between if pair.difference and pair.difference["verdict"]])
     return between + [_pair(home, *played) for played in results if len(played) == 2]
 
 
