@@ -56,3 +56,9 @@ def test_levels_hold_each_task_once_and_in_order(difficulties):
     values = [sorted(task.difficulty for task in pool) for pool in pools]
     assert [value for pool in values for value in pool] == sorted(difficulties)
     assert len(pools) == len(set(difficulties)) or 1 <= len(pools) <= MOST_LEVELS < len(set(difficulties))
+
+
+def test_the_settings_shape_the_mixture():
+    settings = CurriculumSettings(kind="mixture", sigma=2, easiest_share=0.4)
+    density = norm.pdf([1, 0], 0, 2)
+    assert Curriculum(TASKS, settings, 0).shares(9, 9, {}) == pytest.approx([0.4, *(0.6 * density / density.sum())])

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from chat_server import KEY
 
 DIGITS = """
     import itertools
@@ -134,3 +135,14 @@ def test_an_inherited_judge_stays_at_its_endpoint(cli, server, judged):
     cli(*judged, "--seeds", "0")
     cli("collect", "--adapter", "run1", "--seeds", "1", "--base-url", f"{server.url}/elsewhere")
     assert cli.json("show", "run2")["settings"]["judge"]["base_url"] == server.url
+
+
+def test_a_judge_has_its_own_endpoint_key_and_fields(cli, server, judged, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", KEY)
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-for-another-host")
+    own = [f"base_url={server.url}/own", "key_variable=JUDGE_KEY", 'extra_body={"temperature": 0}']
+    cli(*judged, "--seeds", "0", *(word for setting in own for word in ("--set", f"judge.{setting}")))
+    assert server.requests[0]["temperature"] == 0
+    server.faults = [404]
+    refused = cli(*judged, "--seeds", "1", "--set", f"judge.{own[0]}", "--set", f"judge.{own[1]}", status=2)
+    assert f"{server.url}/own" in refused.output

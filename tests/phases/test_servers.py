@@ -125,3 +125,15 @@ def test_on_a_gpu_the_server_sleeps_only_if_it_shares():
     own = " ".join(arguments(SamplerSettings(devices=[2, 3], tensor_parallel_size=2), model, 4096, 0, 0.5))
     assert all(part in shared for part in ("--enable-sleep-mode", "utilization 0.4", "--max-lora-rank 64"))
     assert "sleep" not in own and "lora" not in own and "utilization 0.9" in own and "parallel-size 2" in own
+
+
+def test_a_given_share_and_further_arguments_reach_the_server():
+    settings = SamplerSettings(gpu_memory_utilization=0.25, arguments=["--max-num-seqs", "9"])
+    words = " ".join(arguments(settings, ModelSettings(name="m", device="cuda", dtype="bf16"), 4096, 0, 0.9))
+    assert "utilization 0.25" in words and words.endswith("--max-num-seqs 9")
+
+
+def test_max_gap_is_what_a_server_is_held_to(cli, letters, serve):
+    options = ["eval", *letters, "--seeds", "0", "--server", serve(raw=True).url]
+    cli(*options, status=1)
+    cli(*options, "--set", "sampler.max_gap=9")

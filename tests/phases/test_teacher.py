@@ -47,3 +47,12 @@ def test_a_teacher_that_fails_is_counted_and_scores_nothing(cli, password, serve
     assert "teacher errors 2" in cli(*password, "--steps", 1, "--teacher", "openai:big", *once).output
     assert cli.json("sql", "SELECT DISTINCT reward FROM episodes WHERE teacher") == [{"reward": None}]
     assert "Did you mean 'expert'" in cli(*password, "--teacher", "exprt", status=2).output
+
+
+def test_the_teachers_weight_scales_its_loss(cli, password):
+    for weight in (1, 2, 3):
+        cli(*password, "--steps", 1, "--holdout", 0, "--teacher", "expert", "--set", f"teacher.weight={weight}")
+    one, two, three = (
+        row["value"] for row in cli.json("sql", "SELECT * FROM metrics WHERE name = 'loss' ORDER BY run")
+    )
+    assert three - two == pytest.approx(two - one, rel=1e-4) and two - one > 0.1
