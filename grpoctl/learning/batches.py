@@ -1,8 +1,9 @@
 """Episodes as the learner sees them, and their division into micro-batches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, takewhile
+from operator import eq
 
 from ..models.network import Row
 from ..models.tree import PrefixTree
@@ -23,19 +24,42 @@ class Example:
 
 
 def micro_batches(examples: Sequence[Example], budget: int, shared: bool) -> list[list[Example]]:
-    """Fill batches up to `budget` computed tokens. A group is cut only if it cannot fit, and an episode never."""
+    """Fill batches up to `budget` computed tokens. An episode is never cut.
+
+    A group is cut only if it cannot fit, and then has batches of its own, so that they can all go on from its prompt.
+    """
     batches: list[list[Example]] = []
-    current: list[Example] = []
-    cost = Cost(shared)
+    cost = None
     for _, members in groupby(examples, key=lambda example: example.group):
         group = list(members)
-        for piece in [group] if Cost(shared).add(group) <= budget else [[example] for example in group]:
-            if cost.add(piece) > budget and current:
-                batches.append(current)
-                current, cost = [], Cost(shared)
+        whole = Cost(shared).add(group) <= budget
+        cost = cost if whole else None
+        for piece in [group] if whole else [[example] for example in group]:
+            if cost is None or cost.add(piece) > budget:
+                batches.append([])
+                cost = Cost(shared)
                 cost.add(piece)
-            current += piece
-    return [*batches, current] if current else batches
+            batches[-1] += piece
+        cost = cost if whole else None
+    return batches
+
+
+def by_prompt(batches: Sequence[list[Example]]) -> Iterator[tuple[Sequence[int], list[list[Example]]]]:
+    """The batches of each group that was cut, with the start that its episodes share. Others come with no tokens."""
+    for _, run in groupby(batches, key=lambda batch: batch[0].group if batch else None):
+        parts = list(run)
+        examples = [example for part in parts for example in part] if len(parts) > 1 else []
+        stem = examples[0].rows[0][0] if examples else ()
+        for example in examples:
+            stem = stem[: _in_common(stem, example.rows[0][0])]
+        for ids, positions in (row for example in examples for row in example.rows):
+            if positions and _in_common(stem, ids) >= min(positions):  # The token before is needed for its output.
+                stem = stem[: min(positions) - 1]
+        yield stem, parts
+
+
+def _in_common(first: Sequence[int], second: Sequence[int]) -> int:
+    return sum(1 for _ in takewhile(bool, map(eq, first, second)))
 
 
 def dealt(examples: Sequence[Example], hands: int, shared: bool) -> list[list[Example]]:

@@ -18,7 +18,7 @@ from ..models.policy import Policy
 from ..models.team import Team
 from . import losses
 from .advantages import advantages
-from .batches import Cost, Example, dealt, micro_batches
+from .batches import Cost, Example, by_prompt, dealt, micro_batches
 from .optimiser import Optimiser
 
 T = TypeVar("T")
@@ -153,14 +153,16 @@ class Learner:
     def _backward(self, batch: Batch, micro_batches: list[list[Example]]) -> float:
         total = 0.0
         with self.policy.training():
-            for micro_batch in micro_batches:
-                terms = [
-                    self._token_losses(batch, example, logprobs).sum() * batch.weights[example]
-                    for example, logprobs in self._forward(micro_batch).items()
-                ]
-                loss = torch.stack(terms).sum() if terms else self.policy.network.idle()
-                self.optimiser.backward(loss)
-                total += loss.item()
+            for prompt, parts in by_prompt(micro_batches):
+                with self.policy.network.holding(prompt):
+                    for part in parts:
+                        terms = [
+                            self._token_losses(batch, example, logprobs).sum() * batch.weights[example]
+                            for example, logprobs in self._forward(part).items()
+                        ]
+                        loss = torch.stack(terms).sum() if terms else self.policy.network.idle()
+                        self.optimiser.backward(loss)
+                        total += loss.item()
         return total
 
     def _token_losses(self, batch: Batch, example: Example, logprobs: Tensor) -> Tensor:
@@ -187,10 +189,14 @@ class Learner:
         return torch.tensor(example.sampled, device=self.policy.network.device)
 
     def _logprobs(self, examples: Sequence[Example]) -> dict[Example, Tensor]:
-        def forward(parts: list[list[Example]]) -> dict[Example, Tensor]:
-            for _ in range(parts.count([])):
+        def forward(micro_batches: list[list[Example]]) -> dict[Example, Tensor]:
+            for _ in range(micro_batches.count([])):
                 self.policy.network.idle()
-            return {key: value for part in parts for key, value in self._forward(part).items()}
+            values: dict[Example, Tensor] = {}
+            for prompt, parts in by_prompt(micro_batches):
+                with self.policy.network.holding(prompt):
+                    values |= {key: value for part in parts for key, value in self._forward(part).items()}
+            return values
 
         return self._fitting(examples, forward)
 

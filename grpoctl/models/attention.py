@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,27 +13,10 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from .flex import FlexTree
-from .tree import Block, PrefixTree
+from .stores import Store
+from .tree import Block, PrefixTree, blocks_of
 
 IMPLEMENTATION = "grpoctl_prefix_tree"
-
-
-class NodeStore:
-    """Tensors [..., nodes, width] that a tree keeps between forward passes, by name. They grow by doubling."""
-
-    def __init__(self) -> None:
-        self.tensors: dict[object, Tensor] = {}
-
-    def append(self, name: object, start: int, new: Tensor) -> Tensor:
-        stop = start + new.shape[-2]
-        kept = self.tensors.get(name)
-        if kept is None or kept.shape[-2] < stop:
-            grown = new.new_empty((*new.shape[:-2], 2 * stop + 128, new.shape[-1]))
-            if kept is not None:
-                grown[..., :start, :] = kept[..., :start, :]
-            kept = self.tensors[name] = grown
-        kept[..., start:stop, :] = new
-        return kept
 
 
 @dataclass
@@ -41,14 +25,16 @@ class Growth:
 
     tree: PrefixTree
     start: int = 0
-    store: NodeStore | None = None
+    store: Store | None = None
     flex: FlexTree | None = None
-    blocks: list[Block] = field(init=False)
     _on_device: list[tuple[slice | Tensor, Tensor | None]] = field(init=False, default_factory=list)
 
     def __post_init__(self) -> None:
-        self.blocks = [] if self.flex else self.tree.take_blocks()
-        self.size = len(self.tree) - self.start
+        self.branches, self.size = self.tree.take_branches(), len(self.tree) - self.start
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return blocks_of(self.branches)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> list[Tensor]:
         """Tensors [1, heads, nodes, width] in, one [1, queries, heads, width] for each block out."""
@@ -96,18 +82,11 @@ def _attention(
 ) -> Any:
     if growths is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-    return attend(growths, module.layer_idx, query, key, value, kwargs.get("scaling")), None
-
-
-def attend(
-    growths: Sequence[Growth], layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None
-) -> Tensor:
-    """Tensors [1, heads, nodes, width] in, [1, nodes, heads, width] out."""
     sizes = [growth.size for growth in growths]
     outputs = []
     for growth, q, k, v in zip(growths, _split(query, sizes), _split(key, sizes), _split(value, sizes), strict=True):
-        outputs += growth.attend(layer, q, k, v, scale)
-    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
+        outputs += growth.attend(module.layer_idx, q, k, v, kwargs.get("scaling"))
+    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

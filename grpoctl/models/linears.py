@@ -1,76 +1,89 @@
-"""Faster linear layers on a CPU: a frozen matrix and its LoRAs as one step, forward and backward.
+"""Faster linear layers on a CPU: frozen matrices and their LoRAs as one step, forward and backward.
 
 PEFT makes three more passes over each layer's output, which cost about a fifth of an update.
 """
 
-import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import psutil
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from .packed import can_pack, pack
+from .packed import Stack, can_pack
 
-# With more rows, arithmetic is the bound, and the plain product does that a little faster.
-MOST_PACKED_ROWS = 200
+
+class Lora(NamedTuple):
+    """`part` is its layer's place in the stack. `down` [in, rank] and `up` [rank, out] are views of its weights."""
+
+    part: int
+    down: Tensor
+    up: Tensor
+    scale: float
 
 
 class FusedLinear:
-    """Stands in for the `forward` of a frozen layer, with or without LoRAs. It changes no weight."""
+    """Stands in for frozen layers that read one input, with or without LoRAs. It changes no weight."""
 
-    def __init__(self, layer: Any, packing: bool) -> None:
-        names = [name for name in getattr(layer, "active_adapters", []) if name in layer.lora_A]
-        self.layer, self.weight, self.bias = layer, layer.weight, layer.bias
-        self.factors = [part[name].weight for name in names for part in (layer.lora_A, layer.lora_B)]
-        self.scales = [layer.scaling[name] for name in names]
-        self.dropouts = [drop for name in names if isinstance(drop := layer.lora_dropout[name], nn.Dropout)]
-        self.packed = pack(self.weight, self.bias) if packing else None
+    def __init__(self, layers: Sequence[Any], packing: bool) -> None:
+        self.layers, self.packing = layers, packing
+        self.stack = Stack([getattr(layer, "base_layer", layer) for layer in layers], packing)
+        self.loras: list[Lora] = []
+        self._factors: list[Tensor] = []
+        self._dropouts: list[nn.Dropout] = []
+        for part, layer in enumerate(layers):
+            for name in [name for name in getattr(layer, "active_adapters", []) if name in layer.lora_A]:
+                a, b, dropout = layer.lora_A[name].weight, layer.lora_B[name].weight, layer.lora_dropout[name]
+                self.loras.append(Lora(part, a.detach().T, b.detach().T, layer.scaling[name]))
+                self._factors += [a, b]
+                self._dropouts += [dropout] if isinstance(dropout, nn.Dropout) else []
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.dropouts and any(dropout.training for dropout in self.dropouts):
-            return type(self.layer).forward(self.layer, x)  # type: ignore[no-any-return]
-        factors = self.factors if self.factors and not self.layer.disable_adapters else []
+        if self._dropouts and any(dropout.training for dropout in self._dropouts):
+            return torch.cat([type(layer).forward(layer, x) for layer in self.layers], -1)
+        adapted = bool(self.loras) and not self.layers[self.loras[0].part].disable_adapters
         rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
-        y = _step(self, rows, *factors) if torch.is_grad_enabled() else self.compute(rows, factors)[0]
+        if torch.is_grad_enabled():
+            y = _step(self, rows, *(self._factors if adapted else ()))
+        else:
+            y = self.compute(rows, adapted)[0]
         return y if rows is x else y.view(*x.shape[:-1], -1)
 
-    def compute(self, x: Tensor, factors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def compute(self, x: Tensor, adapted: bool) -> tuple[Tensor, list[Tensor]]:
         """The output [n, out], and each LoRA's narrow middle [n, rank]."""
-        if self.packed and x.shape[0] <= MOST_PACKED_ROWS:
-            y, pending = self.packed.unscaled(x), self.packed.scale
-        else:
-            y, pending = nn.functional.linear(x, self.weight, self.bias), 1.0
-        middles = []
-        for a, b, scale in zip(factors[::2], factors[1::2], self.scales, strict=False):
-            middles.append(nn.functional.linear(x, a))
-            y.addmm_(middles[-1], b.T, beta=pending, alpha=scale)
-            pending = 1.0
-        return y if pending == 1 else y.mul_(pending), middles
+        y, middles = self.stack.forward(x), []
+        if adapted:
+            parts = self.parts(y)
+            for part, down, up, scale in self.loras:
+                middles.append(x.mm(down))
+                parts[part].addmm_(middles[-1], up, alpha=scale)
+        return y, middles
+
+    def parts(self, y: Tensor) -> Sequence[Tensor]:
+        return y.split_with_sizes(self.stack.widths, 1) if len(self.layers) > 1 else [y]
 
 
 class _Step(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, fused: FusedLinear, x: Tensor, *factors: Tensor) -> Tensor:
-        y, middles = fused.compute(x, factors)
-        ctx.fused, ctx.count = fused, len(factors)
-        ctx.save_for_backward(*factors, *middles, x if factors else None)
+        y, middles = fused.compute(x, bool(factors))
+        ctx.fused = fused
+        ctx.save_for_backward(x if factors else None, *middles)
         return y
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> Any:
-        *saved, x = ctx.saved_tensors
-        factors, middles, wanted = saved[: ctx.count], saved[ctx.count :], ctx.needs_input_grad
-        to_x = slope @ ctx.fused.weight if wanted[1] else None
+        (x, *middles), wanted, slope = ctx.saved_tensors, ctx.needs_input_grad, slope.contiguous()
+        to_x = ctx.fused.stack.backward(slope) if wanted[1] else None
+        parts = ctx.fused.parts(slope)
         to_factors: list[Tensor | None] = []
-        for index, middle in enumerate(middles):
-            a, b, scale = factors[2 * index], factors[2 * index + 1], ctx.fused.scales[index]
-            to_middle = (slope @ b).mul_(scale)
-            to_factors.append(to_middle.T @ x if wanted[2 + 2 * index] else None)
-            to_factors.append(((middle * scale).T @ slope).T if wanted[3 + 2 * index] else None)
+        for index, (middle, (part, down, up, scale)) in enumerate(zip(middles, ctx.fused.loras, strict=False)):
+            to_middle = (parts[part] @ up.T).mul_(scale)
+            to_factors.append((x.T @ to_middle).T if wanted[2 + 2 * index] else None)
+            to_factors.append(parts[part].T @ (middle * scale) if wanted[3 + 2 * index] else None)
             if to_x is not None:
-                to_x.addmm_(to_middle, a)
+                to_x.addmm_(to_middle, down.T)
         return None, to_x, *to_factors
 
 
@@ -79,17 +92,20 @@ _step: Callable[..., Tensor] = _Step.apply
 
 def fuse(model: Any) -> list[FusedLinear]:
     """Make the model's frozen linear layers take the fused step. Packed copies are made only if memory is ample."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    packing = can_pack() and 4 * model.num_parameters() < memory / 3
-    fused = [FusedLinear(layer, packing) for layer in _fusable(model)]
+    packing = can_pack() and 4 * model.num_parameters() < psutil.virtual_memory().total / 4
+    fused = [FusedLinear([layer], packing) for layer in _fusable(model)]
     for one in fused:
-        one.layer.forward = one
+        one.layers[0].forward = one
     return fused
 
 
 def unfuse(fused: Sequence[FusedLinear]) -> None:
     for one in fused:
-        del one.layer.forward
+        del one.layers[0].forward
+
+
+def joined(fused: Sequence[FusedLinear]) -> FusedLinear:
+    return FusedLinear([one.layers[0] for one in fused], fused[0].packing) if len(fused) > 1 else fused[0]
 
 
 def _fusable(module: nn.Module) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """A loaded language model's forward passes: over prefix trees where that proves right, else row by row."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -14,12 +14,16 @@ from .flex import FlexTree
 from .lean import Lean, lean
 from .linears import FusedLinear, fuse, unfuse
 from .logprobs import chosen_logprobs
+from .stores import StemStore
 from .tree import PrefixTree
 
 FLEX_FROM = 2048
 
 Row = tuple[Sequence[int], Sequence[int]]
 """Token ids, and the positions in them whose log-probs are wanted."""
+
+Layout = tuple[Callable[[Tensor], Tensor], Sequence[Sequence[int]]]
+"""A function from nodes to their hidden states, and each row's nodes."""
 
 
 class Network:
@@ -34,6 +38,8 @@ class Network:
         self.device: torch.device = model.device
         self.config = model.config.get_text_config()
         self.tokens_computed = 0
+        self.checkpointing = False
+        self._stem: tuple[Sequence[int], StemStore | None] = (), None
         self._check_head()
         obstacle = self._try_trees() if share_prefixes else None
         if obstacle:
@@ -41,8 +47,6 @@ class Network:
         self.shares_prefixes = share_prefixes and not obstacle
         plain_cpu = self.device.type == "cpu" and dtype == model.dtype == torch.float32
         self.fused = self._try_fusing() if share_prefixes and plain_cpu and not sharded else []
-        if self.shares_prefixes and self.fused:
-            self._try_lean()
         if self.shares_prefixes and self.device.type == "cuda":
             self.flex_from = FLEX_FROM if self._flex_agrees() else None
 
@@ -75,13 +79,13 @@ class Network:
         """A pass whose result is 0, by which a process with no work keeps in step with others that need its shares."""
         return self.logprobs([([0, 0, 0], [2])]).sum() * 0
 
-    def grow(self, growths: Sequence[Growth]) -> Tensor:
-        """The hidden states [nodes, width] of the trees' new nodes, from one forward pass."""
+    def grow(self, growths: Sequence[Growth], wanted: Tensor | None = None) -> Tensor:
+        """The hidden states [nodes, width] of the trees' new nodes, or of those `wanted`, from one forward pass."""
         ids = self.tensor([[token for growth in growths for token in growth.tree.tokens[growth.start :]]])
         positions = self.tensor([[depth for growth in growths for depth in growth.tree.depths[growth.start :]]])
-        if self.lean and self.lean.usable():
+        if self.lean and not self._recomputes():
             self.tokens_computed += ids.numel()
-            return self.lean(ids, positions, growths)
+            return self.lean(ids, positions, growths, wanted)
         output = self.forward(
             ids,
             position_ids=positions,
@@ -90,33 +94,66 @@ class Network:
             growths=growths,
         )
         hidden: Tensor = output.last_hidden_state[0]
-        return hidden
+        return hidden if wanted is None else hidden[wanted]
+
+    @contextmanager
+    def holding(self, ids: Sequence[int]) -> Iterator[None]:
+        """Compute a prefix once for the `logprobs` within, and on leaving take their gradients back through it.
+
+        It must end before any token from which a wanted one is predicted.
+        """
+        # FSDP and checkpointing each follow a layer's output, not its keys. FlexAttention takes whole trees.
+        if not ids or not self.shares_prefixes or self.sharded or self._recomputes() or self.flex_from is not None:
+            yield
+            return
+        tree, store = PrefixTree(), StemStore()
+        tree.extend([], ids)
+        self.grow([Growth(tree, store=store)], self.tensor([0]))
+        self._stem = ids, store
+        try:
+            yield
+        finally:
+            self._stem = (), None
+        store.backward()
 
     def logprobs(self, rows: Sequence[Row], temperature: float = 1.0) -> Tensor:
         """The wanted log-probs of all rows, end to end."""
-        hidden, nodes = self._packed(rows) if self.shares_prefixes else self._padded(rows)
+        hidden_of, nodes = self._packed(rows) if self.shares_prefixes else self._padded(rows)
         # Position p is predicted from position p - 1: the prompt's last node predicts every member's first token.
         wanted = [(path[p - 1], ids[p]) for path, (ids, positions) in zip(nodes, rows, strict=True) for p in positions]
         distinct = {pair: index for index, pair in enumerate(dict.fromkeys(wanted))}
         sources, targets = self.tensor(list(distinct)).T
         frozen = not any(weight.requires_grad for weight in self.model.get_output_embeddings().parameters())
-        values = chosen_logprobs(self.logits, hidden[sources], targets, temperature, self.config.vocab_size, frozen)
+        values = chosen_logprobs(self.logits, hidden_of(sources), targets, temperature, self.config.vocab_size, frozen)
         return values[self.tensor([distinct[pair] for pair in wanted])]
 
-    def _packed(self, rows: Sequence[Row]) -> tuple[Tensor, Sequence[Sequence[int]]]:
-        tree = PrefixTree()
+    def _recomputes(self) -> bool:
+        """Gradient checkpointing belongs to transformers' own layers."""
+        return self.checkpointing and torch.is_grad_enabled()
+
+    def _packed(self, rows: Sequence[Row]) -> Layout:
+        tree, (stem, store) = PrefixTree(), self._stem
+        tree.extend([], stem)
+        tree.take_branches()
         paths: list[list[int]] = [[] for _ in rows]
         for path, (ids, _) in zip(paths, rows, strict=True):
             tree.extend(path, ids[:-1])
         flex = self.flex_from is not None and len(tree) >= self.flex_from
-        return self.grow([Growth(tree, flex=FlexTree(tree, self.device) if flex else None)]), paths
+        growth = Growth(tree, len(stem), store, FlexTree(tree, self.device) if flex else None)
+        return lambda nodes: self.grow([growth], nodes - len(stem)), paths
 
-    def _padded(self, rows: Sequence[Row]) -> tuple[Tensor, Sequence[Sequence[int]]]:
+    def _padded(self, rows: Sequence[Row]) -> Layout:
         # Padding on the right needs no mask: no causal layer, recurrent ones included, looks ahead.
         width = max(len(ids) for ids, _ in rows) - 1
         padded = self.tensor([[*ids[:-1], *[0] * (width + 1 - len(ids))] for ids, _ in rows])
         hidden = self.forward(padded, use_cache=False).last_hidden_state
-        return hidden.flatten(0, 1), [range(row * width, (row + 1) * width) for row in range(len(rows))]
+        return hidden.flatten(0, 1).__getitem__, [range(row * width, (row + 1) * width) for row in range(len(rows))]
+
+    def _hidden(self, lay_out: Callable[[Sequence[Row]], Layout], sequences: Sequence[Sequence[int]]) -> Tensor:
+        """The hidden states of all but the last token of each."""
+        hidden_of, paths = lay_out([(ids, []) for ids in sequences])
+        pairs = zip(paths, sequences, strict=True)
+        return hidden_of(self.tensor([node for path, ids in pairs for node in path[: len(ids) - 1]]))
 
     def _probe(self) -> list[list[int]]:
         ids = torch.randint(self.config.vocab_size, (20,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -139,21 +176,11 @@ class Network:
             raise UsageError(f"{type(self.model).__name__} computes its logits in a way that grpoctl cannot follow.")
 
     @torch.no_grad()
-    def _try_lean(self) -> None:
-        rows: list[Row] = [(ids, []) for ids in self._probe()]
-        stock = self._packed(rows)[0]
-        with suppress(AttributeError, RuntimeError, TypeError):  # Remote code may borrow a known model type.
-            self.lean = lean(self.model)
-            if self._agree(self._packed(rows)[0], stock):
-                return
-        self.lean = None
-
-    @torch.no_grad()
     def _flex_agrees(self) -> bool:
-        rows: list[Row] = [(ids * 10, []) for ids in self._probe()]
-        blockwise, self.flex_from = self._packed(rows)[0], 0
+        probe = [ids * 10 for ids in self._probe()]
+        blockwise, self.flex_from = self._hidden(self._packed, probe), 0
         try:
-            agrees = self._agree(self._packed(rows)[0], blockwise)
+            agrees = self._agree(self._hidden(self._packed, probe), blockwise)
         except Exception:  # It needs a compiler, and has limits on heads and devices.
             agrees = False
         if not agrees:
@@ -162,10 +189,20 @@ class Network:
 
     @torch.no_grad()
     def _try_fusing(self) -> list[FusedLinear]:
-        rows: list[Row] = [(ids, []) for ids in self._probe()[-1:]]
-        stock, fused = self.logits(self._padded(rows)[0]), fuse(self.model)
+        lay_out = self._packed if self.shares_prefixes else self._padded
+        stock, fused = self.logits(self._hidden(lay_out, self._probe())), fuse(self.model)
+
+        def agrees() -> bool:
+            return self._agree(self.logits(self._hidden(lay_out, self._probe())), stock)
+
+        # The lean pass comes first, so that the layers which it joins are not packed one by one as well.
+        with suppress(AttributeError, RuntimeError, TypeError):  # Remote code may borrow a known model type.
+            self.lean = lean(self.model) if self.shares_prefixes else None
+            if self.lean and agrees():
+                return fused
+        self.lean = None
         with suppress(RuntimeError, TypeError):
-            if self._agree(self.logits(self._padded(rows)[0]), stock):
+            if agrees():
                 return fused
         log.info("Fused linear layers did not match the model's own. Taking the plain ones.")
         unfuse(fused)
@@ -181,14 +218,10 @@ class Network:
             return "the model has sliding_attention layers"
         if self.config._attn_implementation != "sdpa":
             return "the model has an attention of its own"
-        rows: list[Row] = [(ids, []) for ids in self._probe()]
-        stock, stock_nodes = self._padded(rows)
+        stock = self._hidden(self._padded, self._probe())
         try:
             self.model.set_attn_implementation(IMPLEMENTATION)
-            ours, paths = self._packed(rows)
-            pairs = [pair for both in zip(paths, stock_nodes, strict=True) for pair in zip(*both, strict=False)]
-            our_nodes, their_nodes = self.tensor(pairs).T
-            if self._agree(ours[our_nodes], stock[their_nodes]):
+            if self._agree(self._hidden(self._packed, self._probe()), stock):
                 return None
             obstacle = "tree attention did not match the model's own forward pass"
         except Exception as error:  # Any architecture may object in any way.

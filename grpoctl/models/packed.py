@@ -1,15 +1,18 @@
-"""A frozen fp32 matrix in half the bytes, with nothing lost. Decoding on a CPU is bound by reading the weights.
+"""Products with frozen fp32 matrices on a CPU, from a copy in half the bytes that loses nothing.
 
 Published weights are bf16, whose 8 significant bits fit fp16's 11 once they are scaled into its range. FBGEMM widens
-them as it reads, and multiplies and adds in fp32.
+them as it reads, and multiplies and adds in fp32. Decoding is bound by reading the weights, and with many rows too
+this is a fifth faster than torch's own product on AMD processors.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 MOST_STRAYS = 1e-4
 
@@ -19,16 +22,60 @@ class Packed:
     """The matrix is `scale` times the sum of `halves` and of `strays`: the few entries too small for fp16 to hold."""
 
     halves: Any
-    scale: float
+    scale: Tensor
+    widens: bool
     strays: tuple[Tensor, Tensor, Tensor] | None
 
-    def unscaled(self, x: Tensor) -> Tensor:
-        """x [n, in] -> [n, out], to be multiplied by `scale`."""
+    def times(self, x: Tensor) -> Tensor:
+        """x [n, in] -> [n, out]. The scale is a power of 2, so it rounds nothing on whichever side is narrower."""
+        x = x * self.scale if self.widens else x
         y: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(x, self.halves)
         if self.strays:
             rows, columns, values = self.strays
             y.index_add_(1, rows, x[:, columns] * values)
-        return y
+        return y if self.widens else y.mul_(self.scale)
+
+
+class Stack:
+    """Frozen layers that read one input, as one whose outputs lie side by side. Each copy is made on first use."""
+
+    def __init__(self, layers: Sequence[nn.Linear], packing: bool) -> None:
+        self._layers, self._packing = layers, packing
+        self.widths = [layer.out_features for layer in layers]
+        biases: list[Tensor] = [torch.zeros(one.out_features) if one.bias is None else one.bias for one in layers]
+        self._bias = torch.cat(biases) if any(layer.bias is not None for layer in layers) else None
+
+    @cached_property
+    def packed(self) -> Packed | None:
+        return pack(self._whole()) if self._packing else None
+
+    @cached_property
+    def transposed(self) -> Packed | None:
+        return pack(self._whole().T.contiguous()) if self.packed else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[n, in] -> [n, out]"""
+        if self.packed:
+            y = self.packed.times(x)
+        else:
+            y = x.new_empty(len(x), sum(self.widths))
+            for part, layer in zip(y.split(self.widths, 1), self._layers, strict=True):
+                torch.mm(x, layer.weight.T, out=part)
+        return y if self._bias is None else y.add_(self._bias)
+
+    def backward(self, slope: Tensor) -> Tensor:
+        """[n, out] -> [n, in]"""
+        if self.transposed:
+            return self.transposed.times(slope)
+        parts = slope.split(self.widths, 1)
+        total: Tensor = parts[0] @ self._layers[0].weight
+        for part, layer in zip(parts[1:], self._layers[1:], strict=True):
+            total.addmm_(part, layer.weight)
+        return total
+
+    def _whole(self) -> Tensor:
+        weights: list[Tensor] = [layer.weight for layer in self._layers]
+        return torch.cat(weights) if len(weights) > 1 else weights[0]
 
 
 def can_pack() -> bool:
@@ -40,18 +87,21 @@ def can_pack() -> bool:
 
 
 @torch.no_grad()
-def pack(weight: Tensor, bias: Tensor | None) -> Packed | None:
+def pack(weight: Tensor) -> Packed | None:
     """None where the weights have more bits than fp16 holds."""
-    largest = float(torch.linalg.vector_norm(weight, math.inf))
+    least, most = weight.aminmax()
+    largest = max(-float(least), float(most))
     if not 2**-30 < largest < 2**30:
         return None
     scale = 2.0 ** (math.frexp(largest)[1] - 15)
     scaled = weight / scale
     rounded = scaled.half().float()
-    differs = scaled != rounded
-    if differs.count_nonzero() > MOST_STRAYS * weight.numel():
+    lost = scaled.sub_(rounded)
+    if (count := int(lost.count_nonzero())) > MOST_STRAYS * weight.numel():
         return None
-    rows, columns = differs.nonzero(as_tuple=True)
-    strays = (rows, columns, scaled[rows, columns] - rounded[rows, columns]) if len(rows) else None
-    halves = torch.ops.quantized.linear_prepack_fp16(rounded, None if bias is None else bias / scale)
-    return Packed(halves, scale, strays)
+    strays = None
+    if count:
+        rows, columns = lost.nonzero(as_tuple=True)
+        strays = rows, columns, lost[rows, columns]
+    halves = torch.ops.quantized.linear_prepack_fp16(rounded, None)
+    return Packed(halves, torch.tensor(scale), weight.shape[0] > weight.shape[1], strays)

@@ -53,7 +53,7 @@ class Policy:
         self.network = Network(model, DTYPES[settings.dtype], settings.share_prefixes, sharded=shards > 1)
         self.is_base = start is None and lora is None
         self.version = next(_versions)
-        self._checkpoints_itself = settings.loader == "unsloth"
+        self.network.checkpointing = settings.loader == "unsloth"  # It has its own.
         self.trainable: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._starts_as_base = self.peft is not None and adapter is None
         self._start = {name: own_part(p).to("cpu", copy=True) for name, p in self.trainable.items()}
@@ -69,9 +69,9 @@ class Policy:
         self.version = next(_versions)
 
     def enable_gradient_checkpointing(self) -> None:
-        if self._checkpoints_itself:
+        if self.network.checkpointing:
             return
-        model = self.network.model
+        model, self.network.checkpointing = self.network.model, True
         enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)  # Its new name.
         enable({"use_reentrant": False})
 

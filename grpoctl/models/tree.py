@@ -1,6 +1,6 @@
 """A prefix tree of tokens, in which each distinct prefix is one node, and the attention that its nodes need."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,16 +77,25 @@ class PrefixTree:
             free[node] = enter[node] + 1
         return enter, [time + size for time, size in zip(enter, sizes, strict=False)]
 
-    def take_blocks(self) -> list[Block]:
-        """The attention of the nodes added since the last call, in their order."""
-        runs: list[list[Branch]] = []
-        for branch in (piece for whole in self._fresh for piece in _cut(whole)):
-            if runs and branch.stop - runs[-1][0].start <= MERGE_UP_TO:
-                runs[-1].append(branch)
-            else:
-                runs.append([branch])
-        self._fresh = []
-        return [_block(run) for run in runs]
+    def take_branches(self) -> list[Branch]:
+        """The nodes added since the last call, in their order."""
+        branches, self._fresh = self._fresh, []
+        return branches
+
+
+def blocks_of(branches: Iterable[Branch]) -> list[Block]:
+    return [block_of(run) for run in merged((piece for whole in branches for piece in _cut(whole)), MERGE_UP_TO)]
+
+
+def merged(branches: Iterable[Branch], most: int) -> list[list[Branch]]:
+    """Runs of branches with up to `most` nodes. A longer branch is a run of its own."""
+    runs: list[list[Branch]] = []
+    for branch in branches:
+        if runs and branch.stop - runs[-1][0].start <= most:
+            runs[-1].append(branch)
+        else:
+            runs.append([branch])
+    return runs
 
 
 def _cut(branch: Branch) -> Iterator[Branch]:
@@ -98,7 +107,7 @@ def _cut(branch: Branch) -> Iterator[Branch]:
         yield Branch(ancestors, start, min(start + CUT_AT, branch.stop))
 
 
-def _block(branches: list[Branch]) -> Block:
+def block_of(branches: list[Branch]) -> Block:
     first, stop = branches[0].start, branches[-1].stop
     if len(branches) == 1 and not len(branches[0].ancestors):
         return Block(stop - first, slice(first, stop), None)

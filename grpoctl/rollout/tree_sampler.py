@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ..models.attention import Growth, NodeStore
+from ..models.attention import Growth
 from ..models.network import Network
+from ..models.stores import NodeStore
 from ..models.tree import PrefixTree
 from .picking import pick_tokens
 from .sampler import Request

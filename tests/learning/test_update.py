@@ -26,7 +26,7 @@ from rollout.rig import (
 from grpoctl.core.settings import GrpoSettings
 from grpoctl.learning import losses
 from grpoctl.learning.advantages import advantages
-from grpoctl.learning.batches import Cost, Example, dealt, micro_batches
+from grpoctl.learning.batches import Cost, Example, by_prompt, dealt, micro_batches
 from grpoctl.learning.learner import Batch
 
 REWARDS = [[1, 0, 0.5, 0.2, 0], [0, 0, 3, 1, 1], [2, 1, 1, 1, -1]]
@@ -81,6 +81,38 @@ def test_micro_batches_keep_the_order_and_the_budget_and_cut_only_groups_that_ca
     assert all(len(batch) == 1 or Cost(shared).add(batch) <= budget for batch in batches)
     for group in groups:
         assert Cost(shared).add(group) > budget or any(set(group) <= set(batch) for batch in batches)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize("path", ["lean", "transformers", "all weights", "checkpointing"])
+def test_a_cut_groups_prompt_is_computed_once_and_gives_the_plain_paths_gradient(tiny_model, path, restart):
+    groups, lora = groups_of(REWARDS, (50, 4), (3, 2), restart=restart), path != "all weights"
+    policy = load(tiny_model, lora=lora)
+    network = policy.network
+    network.lean = None if path == "transformers" else network.lean
+    learner = make_learner(policy, micro_batch_tokens=1, gradient_checkpointing=path == "checkpointing")
+    before = network.tokens_computed
+    gradient = loss_and_gradient(learner, groups)[1]
+    own = sum(len(ids) - 1 for ids, _ in rows_of(groups[0][:1])) - 49
+    needed = 13  # Two episodes have an advantage of 0.
+    assert network.tokens_computed - before == needed * own + 49 * (needed if path == "checkpointing" else 3)
+    assert_same(gradient, loss_and_gradient(make_learner(load(tiny_model, False, lora)), groups)[1])
+
+
+SHORT_ROWS = st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=2, max_size=6), st.integers(1, 5)), min_size=1)
+
+
+@given(st.lists(SHORT_ROWS, min_size=2, max_size=3))
+def test_a_held_prompt_never_holds_a_node_that_predicts_a_wanted_token(episodes):
+    examples = [
+        Example(0, [(ids, range(min(first, len(ids) - 1), len(ids))) for ids, first in rows], [], 0)
+        for rows in episodes
+    ]
+    ((prompt, parts),) = by_prompt([[example] for example in examples])
+    assert parts == [[example] for example in examples]
+    for example in examples:
+        assert example.rows[0][0][: len(prompt)] == prompt
+        assert all(ids[:p] != prompt[:p] for ids, positions in example.rows for p in positions)
 
 
 def test_masked_tokens_are_not_in_the_divisor(policy):
@@ -238,13 +270,13 @@ def test_running_out_of_memory_gives_smaller_micro_batches_and_the_same_update(t
     network = tight.policy.network
     grow, passes = network.grow, []
 
-    def limited(growths):
-        passes.append(growths[0].size)
+    def limited(growths, wanted):
+        passes.append(len(growths[0].tree))
         checkpointing = not room and network.model.model.layers[0].gradient_checkpointing
         # One pass fails late, when there are gradients to forget.
         if not checkpointing and torch.is_grad_enabled() and (passes[-1] > room or len(passes) == 6):
             raise torch.OutOfMemoryError
-        return grow(growths)
+        return grow(growths, wanted)
 
     network.grow = limited
     results = [learner.update(groups_of(REWARDS), 0.01, 0.1) for learner in (roomy, tight)]

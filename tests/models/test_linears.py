@@ -7,8 +7,11 @@ from hypothesis import strategies as st
 from rollout.rig import assert_same, flat, load, stock, stock_logprobs, take_gradient, tokens
 from safetensors.torch import load_file, save_file
 
+from grpoctl.core.settings import LoraSettings, ModelSettings
 from grpoctl.models import linears
-from grpoctl.models.packed import can_pack, pack
+from grpoctl.models.base import describe_base
+from grpoctl.models.packed import Packed, can_pack, pack
+from grpoctl.models.policy import Policy
 
 packing = pytest.mark.skipif(not can_pack(), reason="weights are packed only on x86 CPUs")
 ROWS = [(tokens(20), range(1, 20))]
@@ -22,8 +25,11 @@ def watch_the_lora(policy):
     return calls
 
 
+@pytest.mark.parametrize(("lean", "products"), [(True, 2 * 4 + 1), (False, 2 * 7 + 1)])
 @pytest.mark.parametrize("bits", [8, 24])
-def test_fused_layers_are_taken_and_give_the_stock_logprobs_and_gradients(tiny_models, tmp_path, bits):
+def test_fused_layers_are_taken_and_give_the_stock_logprobs_and_gradients(
+    tiny_models, tmp_path, monkeypatch, bits, lean, products
+):
     folder = shutil.copytree(tiny_models("qwen2"), tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
     for name, weight in weights.items():  # Biases start at 0, where dropping them would not show.
@@ -31,9 +37,13 @@ def test_fused_layers_are_taken_and_give_the_stock_logprobs_and_gradients(tiny_m
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     policy = load(str(folder))
     calls, before, (model, theirs) = watch_the_lora(policy), flat(policy.network.model.parameters()), stock(policy)
-    assert [bool(one.packed) for one in policy.network.fused] == [bits == 8 and can_pack()] * (2 * 7 + 1)
+    policy.network.lean = policy.network.lean if lean else None
+    packed, times = [], Packed.times
+    monkeypatch.setattr(Packed, "times", lambda *arguments: packed.append(1) or times(*arguments))
     ours, expected = policy.network.logprobs(ROWS), stock_logprobs(model, ROWS)
     (ours.sum() + expected.sum()).backward()
+    # Forward and backward, but the first layer's queries, keys and values pass no slope on to the embeddings.
+    assert len(packed) == (2 * products - (1 if lean else 3) if bits == 8 and can_pack() else 0)
     assert_same(ours, expected)
     assert_same(take_gradient(policy.trainable), take_gradient(theirs))
     with policy.reference(), model.disable_adapter():
@@ -42,12 +52,30 @@ def test_fused_layers_are_taken_and_give_the_stock_logprobs_and_gradients(tiny_m
 
 
 @packing
-@given(st.integers(0, 1000), st.integers(-20, 20))
-def test_packing_loses_no_bit_of_any_weight(seed, exponent):
+@given(st.integers(0, 1000), st.integers(-20, 20), st.booleans())
+def test_packing_loses_no_bit_of_any_weight(seed, exponent, wide):
     weight = torch.randn(200, 100, generator=torch.Generator().manual_seed(seed)).bfloat16().float() * 2.0**exponent
     weight[3, 5] = 1.75 * 2.0 ** (exponent - 45)
-    packed = pack(weight, None)
-    assert packed.strays and torch.equal(packed.unscaled(torch.eye(100)) * packed.scale, weight.T)
+    weight = weight.T.contiguous() if wide else weight
+    packed = pack(weight)
+    assert packed.strays and torch.equal(packed.times(torch.eye(weight.shape[1])), weight.T)
+
+
+@pytest.mark.parametrize("dropout", [0, 0.3])
+@pytest.mark.parametrize("targets", [["k_proj", "up_proj"], ["q_proj", "v_proj"], ["down_proj"]])
+def test_loras_on_some_of_the_joined_layers_give_the_plain_paths_gradient(tiny_model, targets, dropout):
+    results = []
+    for share in (True, False):
+        settings = ModelSettings(name=tiny_model, device="cpu", dtype="fp32", share_prefixes=share)
+        policy = Policy(describe_base(settings), settings, None, LoraSettings(r=4, targets=targets, dropout=dropout))
+        assert bool(policy.network.lean) == share
+        torch.manual_seed(0)
+        for weight in policy.trainable.values():
+            torch.nn.init.normal_(weight, std=0.05)
+        with policy.training():
+            policy.network.logprobs(ROWS).sum().backward()
+        results.append(take_gradient(policy.trainable))
+    assert_same(*results)
 
 
 def test_layers_that_train_are_not_fused_and_neither_is_the_plain_path(tiny_model):
@@ -81,7 +109,17 @@ def test_the_lean_pass_is_taken_and_gives_the_stock_logprobs_and_gradients(tiny_
     assert not calls
 
 
+def test_the_last_layer_goes_on_only_with_the_nodes_that_predict_a_wanted_token(tiny_model, monkeypatch):
+    policy, rows, compute = load(tiny_model), {}, linears.FusedLinear.compute
+    monkeypatch.setattr(
+        linears.FusedLinear, "compute", lambda one, x, on: rows.update({one: len(x)}) or compute(one, x, on)
+    )
+    wanted = [(tokens(20), [7, 18, 19])]
+    assert_same(policy.network.logprobs(wanted), stock_logprobs(stock(policy)[0], wanted))
+    assert [rows[layer.gates_and_ups] for layer in policy.network.lean.layers] == [19, 3]
+
+
 def test_the_self_check_drops_a_lean_pass_that_differs(tiny_model, monkeypatch):
-    monkeypatch.setattr("grpoctl.models.lean.silu", lambda x, _: x.relu())
+    monkeypatch.setattr("grpoctl.models.lean.silu", torch.relu)
     network = load(tiny_model).network
     assert network.fused and network.shares_prefixes and network.lean is None

@@ -4,15 +4,20 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from rollout.rig import assert_same, load, stock, stock_logprobs, take_gradient, tokens
 
+from grpoctl.models.lean_attention import PIECE
 from grpoctl.models.tree import CUT_AT, MERGE_UP_TO, PrefixTree
 
-LENGTHS = st.integers(1, 12) | st.sampled_from([MERGE_UP_TO, MERGE_UP_TO + 1, CUT_AT, CUT_AT + 1, CUT_AT + 2])
+EDGES = [edge + step for edge in (PIECE, 2 * PIECE, MERGE_UP_TO, CUT_AT) for step in (-1, 0, 1, 2)]
+LENGTHS = st.integers(1, 12) | st.sampled_from(EDGES)
 BRANCHES = st.lists(st.tuples(st.integers(0, 9), st.floats(0, 1), LENGTHS), min_size=1, max_size=6)
 
 
-@pytest.fixture(scope="module")
-def models(tiny_model):
+@pytest.fixture(scope="module", params=["lean", "transformers"])
+def models(tiny_model, request):
     policy = load(tiny_model)
+    assert policy.network.lean
+    if request.param != "lean":
+        policy.network.lean = None
     return policy, *stock(policy)
 
 
