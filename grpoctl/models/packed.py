@@ -1,8 +1,8 @@
 """Products with frozen fp32 matrices on a CPU, from a copy in half the bytes that loses nothing.
 
 Published weights are bf16, whose 8 significant bits fit fp16's 11 once they are scaled into its range. FBGEMM widens
-them as it reads, and multiplies and adds in fp32. Decoding is bound by reading the weights, and with many rows too
-this is a fifth faster than torch's own product on AMD processors.
+them as it reads, and multiplies and adds in fp32. Decoding is bound by reading the weights, so it gains most. With many
+rows this is a fifth faster than torch's own product on AMD's processors, and as fast on Intel's.
 """
 
 import math
@@ -51,7 +51,8 @@ class Stack:
 
     @cached_property
     def transposed(self) -> Packed | None:
-        return pack(self._whole().T.contiguous()) if self.packed else None
+        """The backward pass always has many rows, so on Intel's processors this copy would gain nothing."""
+        return pack(self._whole().T.contiguous()) if self.packed and not _on_intel() else None
 
     def forward(self, x: Tensor) -> Tensor:
         """[n, in] -> [n, out]"""
@@ -84,6 +85,10 @@ def can_pack() -> bool:
         and torch.backends.cpu.get_cpu_capability().startswith("AVX")
         and hasattr(torch.ops.quantized, "linear_prepack_fp16")
     )
+
+
+def _on_intel() -> bool:
+    return "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")  # Older torch does not say.
 
 
 @torch.no_grad()

@@ -26,10 +26,11 @@ def watch_the_lora(policy):
 
 
 @pytest.mark.parametrize(("lean", "products"), [(True, 2 * 4 + 1), (False, 2 * 7 + 1)])
-@pytest.mark.parametrize("bits", [8, 24])
+@pytest.mark.parametrize(("bits", "cpu"), [(8, "AMD EPYC"), (8, "Intel Xeon"), (24, "AMD EPYC")])
 def test_fused_layers_are_taken_and_give_the_stock_logprobs_and_gradients(
-    tiny_models, tmp_path, monkeypatch, bits, lean, products
+    tiny_models, tmp_path, monkeypatch, bits, cpu, lean, products
 ):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": cpu}, raising=False)
     folder = shutil.copytree(tiny_models("qwen2"), tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
     for name, weight in weights.items():  # Biases start at 0, where dropping them would not show.
@@ -42,8 +43,9 @@ def test_fused_layers_are_taken_and_give_the_stock_logprobs_and_gradients(
     monkeypatch.setattr(Packed, "times", lambda *arguments: packed.append(1) or times(*arguments))
     ours, expected = policy.network.logprobs(ROWS), stock_logprobs(model, ROWS)
     (ours.sum() + expected.sum()).backward()
-    # Forward and backward, but the first layer's queries, keys and values pass no slope on to the embeddings.
-    assert len(packed) == (2 * products - (1 if lean else 3) if bits == 8 and can_pack() else 0)
+    # The first layer's queries, keys and values pass no slope on to the embeddings.
+    backward = products - (1 if lean else 3) if cpu == "AMD EPYC" else 0
+    assert len(packed) == (products + backward if bits == 8 and can_pack() else 0)
     assert_same(ours, expected)
     assert_same(take_gradient(policy.trainable), take_gradient(theirs))
     with policy.reference(), model.disable_adapter():
