@@ -110,8 +110,13 @@ def name_for_whole_model(folder: Path) -> None:
 
 
 def _single(wrapped: Any, name: str) -> tuple[Any, dict[str, Tensor]]:
-    weights = get_peft_model_state_dict(wrapped, adapter_name=name, save_embedding_layers=False)
-    return copy.deepcopy(wrapped.peft_config[name]), weights
+    """Plain factors are gathered here: PEFT's search grows with the square of the layers, to 2% of a small step."""
+    config, mark = copy.deepcopy(wrapped.peft_config[name]), f".{name}"
+    own = {key: weight for key, weight in wrapped.state_dict().items() if mark in key}
+    ends = (f".lora_A{mark}.weight", f".lora_B{mark}.weight")
+    if config.bias == "none" and all(key.endswith(ends) for key in own):
+        return config, {key.removesuffix(f"{mark}.weight") + ".weight": weight for key, weight in own.items()}
+    return config, get_peft_model_state_dict(wrapped, adapter_name=name, save_embedding_layers=False)
 
 
 def _joined(wrapped: Any) -> tuple[Any, dict[str, Tensor]]:
