@@ -6,7 +6,6 @@ A step is sampling, reward, the reference pass and the update, and for grpoctl a
 import argparse
 import json
 import os
-import resource
 import statistics
 import sys
 import tempfile
@@ -18,13 +17,13 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from workload import GROUP, SHAPES, Shape, necessary_flops, texts
+from workload import GROUP, SHAPES, Shape, necessary_flops, peak_memory, texts
 
 
 def call(module: str, function: str, *arguments: Any) -> tuple[Any, int]:
     sys.stdout = sys.stderr
     result = getattr(import_module(module), function)(*arguments)
-    return result, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return result, peak_memory()
 
 
 def apart(module: str, function: str, *arguments: Any) -> tuple[Any, int]:
@@ -55,13 +54,13 @@ def main() -> None:
     parser.add_argument("--trl-continuous-batching", action="store_true")
     arguments = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    rate, _ = apart("workload", "matmul_rate")
-    print(f"Matrix products: {rate / 1e9:.0f} GFLOP/s in fp32")
     for name in arguments.shapes:
         shape = replace(SHAPES[name], groups=arguments.groups or SHAPES[name].groups)
         print(f"{name}: {shape.groups} x {GROUP} episodes of {shape.prompt} + {shape.completion} tokens", flush=True)
-        ours, floor = timed("grpoctl", "our_side", shape, arguments.steps), necessary_flops(shape) / rate
-        print(f"  {'arithmetic floor':36} {floor:6.1f} s; grpoctl takes {ours / floor:.2f} times that", flush=True)
+        ours, flops = timed("grpoctl", "our_side", shape, arguments.steps), necessary_flops(shape)
+        for kind, rate in zip(("best", "median"), apart("workload", "matmul_rates")[0], strict=True):
+            label, floor = f"floor at the {kind} {rate / 1e9:.0f} GFLOP/s", flops / rate
+            print(f"  {label:36} {floor:6.1f} s; grpoctl takes {ours / floor:.2f} times that", flush=True)
         if arguments.no_trl:
             continue
         for rows in arguments.trl_micro_batches or [apart("trl_side", "fastest_micro_batch", shape)[0]]:

@@ -6,12 +6,13 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from workload import BETA, GROUP, MODEL, RANK, RATE, Shape, between_replies, untied
+from workload import BETA, GROUP, MODEL, RANK, RATE, Shape, between_replies, peak_memory, untied
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -39,7 +40,7 @@ def config(folder: Path, groups: int, micro_batch: int, **settings: Any) -> GRPO
 
 
 def fastest_micro_batch(shape: Shape) -> int:
-    """By a forward and backward pass of that many rows, doubling until one is slower for each row than the last."""
+    """By a forward and backward pass of that many rows, doubling while that fits and is faster for each row."""
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), lora()).to(DEVICE)
 
     def seconds(rows: int) -> float:
@@ -49,8 +50,11 @@ def fastest_micro_batch(shape: Shape) -> int:
         float(ids[0, 0])
         return (time.perf_counter() - began) / rows
 
+    def twice_fits() -> bool:
+        return DEVICE != "cpu" or 2.2 * peak_memory() < psutil.virtual_memory().total
+
     best, rows = min(seconds(1), seconds(1)), 1
-    while rows < GROUP and (taken := min(seconds(2 * rows), seconds(2 * rows))) < best:
+    while rows < GROUP and twice_fits() and (taken := min(seconds(2 * rows), seconds(2 * rows))) < best:
         best, rows = taken, 2 * rows
     return rows
 
@@ -84,8 +88,9 @@ def step_ends(shape: Shape, steps: int, folder: Path, micro_batch: int, continuo
     forced = {"eos_token_id": -1} if continuous else {"min_new_tokens": shape.reply}
     settings = {"max_completion_length": shape.reply, "generation_kwargs": forced, "max_steps": steps}
     settings |= {"beta": BETA, "learning_rate": RATE, "use_transformers_continuous_batching": continuous}
-    if continuous and DEVICE == "cpu":  # By default its cache would take most of the machine's memory.
-        settings["transformers_continuous_batching_config"] = {"max_memory_percent": 0.1}
+    if continuous and DEVICE == "cpu":  # The defaults take most of the machine's memory, and twice the time.
+        tuned = {"max_memory_percent": 0.1, "max_batch_tokens": 256, "page_size": 32}
+        settings["transformers_continuous_batching_config"] = tuned
     GRPOTrainer(
         MODEL,
         reward,

@@ -1,6 +1,9 @@
 """The work that both trainers are given, and the arithmetic that it cannot do without."""
 
 import random
+import resource
+import statistics
+import sys
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -80,14 +83,18 @@ def necessary_flops(shape: Shape) -> float:
     return float(shape.groups * (config.num_hidden_layers * (linear * tokens + 4 * width * pairs * 5) + head))
 
 
-def matmul_rate() -> float:
-    """FLOPs a second, at the best of 20 products of 2,048-square matrices."""
+def matmul_rates() -> tuple[float, float]:
+    """FLOPs a second in 50 products of 2,048-square matrices: the best, and the median."""
     import torch
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     matrix, seconds = torch.randn(2048, 2048, device=device), []
-    for _ in range(20):
+    for _ in range(50):
         began = time.perf_counter()
         float((matrix @ matrix)[0, 0])
         seconds.append(time.perf_counter() - began)
-    return 2 * 2048**3 / min(seconds)
+    return 2 * 2048**3 / min(seconds), 2 * 2048**3 / statistics.median(seconds)
+
+
+def peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
