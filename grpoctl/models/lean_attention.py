@@ -35,9 +35,10 @@ class Plan:
     def __init__(self, branches: Sequence[Branch], repeats: int) -> None:
         self._repeats, self.spans = repeats, []
         runs = merged(branches, PIECE)
-        longest = max((len(one.ancestors) + one.stop - one.start for one, *others in runs if not others), default=0)
-        tallest = min(2 * PIECE, longest)  # Each piece of a branch takes the lower right corner of this.
-        causal = self._bias(np.tri(tallest, longest, longest - tallest, dtype=bool))
+        alone = [run[0] for run in runs if len(run) == 1]
+        longest = max((len(one.ancestors) + one.stop - one.start for one in alone), default=0)
+        tallest = min(2 * PIECE, max((one.stop - one.start for one in alone), default=0))
+        causal = self._bias(np.tri(tallest, longest, longest - tallest, dtype=bool))  # Pieces take its lower right.
         for run in runs:
             if len(run) > 1:
                 block = block_of(run)

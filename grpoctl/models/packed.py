@@ -88,7 +88,7 @@ def can_pack() -> bool:
 
 
 def _on_intel() -> bool:
-    return "Intel" in getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")  # Older torch does not say.
+    return hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 @torch.no_grad()
