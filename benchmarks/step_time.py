@@ -17,7 +17,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from workload import GROUP, SHAPES, Shape, necessary_flops, peak_memory, texts
+from workload import ENVIRONMENT, GROUP, SHAPES, Shape, necessary_flops, peak_memory, texts
 
 
 def call(module: str, function: str, *arguments: Any) -> tuple[Any, int]:
@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--trl-micro-batches", type=int, nargs="+", help="by default its fastest, found by a trial")
     parser.add_argument("--trl-continuous-batching", action="store_true")
     arguments = parser.parse_args()
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ.update(ENVIRONMENT | dict(os.environ))
     for name in arguments.shapes:
         shape = replace(SHAPES[name], groups=arguments.groups or SHAPES[name].groups)
         print(f"{name}: {shape.groups} x {GROUP} episodes of {shape.prompt} + {shape.completion} tokens", flush=True)

@@ -10,6 +10,8 @@ from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP, RANK, BETA, RATE = 8, 16, 0.04, 1e-5
+# grpoctl asks torch for huge pages by itself. TRL does not, so it is given them here.
+ENVIRONMENT = {"HF_HUB_DISABLE_TELEMETRY": "1", "THP_MEM_ALLOC_ENABLE": "1"}
 
 
 @dataclass(frozen=True)
@@ -69,18 +71,27 @@ def necessary_flops(shape: Shape) -> float:
     """Each distinct token goes forward for sampling, the reference and the update, and backward once.
 
     Only matrix products count. The base is frozen, so its backward pass costs one forward pass; LoRA's and
-    attention's cost two. Logits are needed only where a token is sampled.
+    attention's cost two. No slope goes to the embeddings, and the last layer's output and the logits are needed only
+    where a token is sampled.
     """
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(MODEL)
     width, inner, keys = config.hidden_size, config.intermediate_size, config.num_key_value_heads * config.head_dim
-    layer = [(width, width)] * 2 + [(width, keys)] * 2 + [(width, inner)] * 3
-    linear = sum(2 * a * b + 2 * RANK * (a + b) for a, b in layer) * 4
-    tokens = shape.prompt + GROUP * shape.completion
+    keys_and_values = [(width, keys)] * 2
+    others = [(width, width)] * 2 + [(width, inner)] * 3
+
+    def linear(matrices: list[tuple[int, int]]) -> int:
+        return 4 * sum(2 * a * b + 2 * RANK * (a + b) for a, b in matrices)
+
+    tokens, sampled = shape.prompt + GROUP * shape.completion, GROUP * shape.turns * shape.reply
     pairs = shape.prompt**2 / 2 + GROUP * shape.completion * (shape.prompt + shape.completion / 2)
-    head = 2 * width * config.vocab_size * 4 * GROUP * shape.turns * shape.reply
-    return float(shape.groups * (config.num_hidden_layers * (linear * tokens + 4 * width * pairs * 5) + head))
+    layer = linear(keys_and_values + others) * tokens + 5 * 4 * width * pairs
+    last = linear(keys_and_values) * tokens + linear(others) * sampled
+    last += 5 * 4 * width * sampled * (shape.prompt + shape.completion / 2)
+    to_embeddings = 2 * width * (width + 2 * keys) * tokens
+    head = 4 * 2 * width * config.vocab_size * sampled
+    return float(shape.groups * ((config.num_hidden_layers - 1) * layer + last - to_embeddings + head))
 
 
 def matmul_rates() -> tuple[float, float]:
