@@ -101,6 +101,8 @@ def lean(model: Any) -> Lean | None:
     config = model.config
     if config.model_type not in MODEL_TYPES or config.hidden_act != "silu":
         return None
+    if model.base_model.rotary_emb.rope_type == "longrope":  # A prompt alone would be turned by other angles.
+        return None
     norms = [module for name, module in model.base_model.named_modules() if name.endswith("norm")]
     if any(not type(norm).__name__.endswith("RMSNorm") or norm.weight.requires_grad for norm in norms):
         return None

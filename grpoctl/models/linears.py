@@ -27,7 +27,7 @@ class FusedLinear:
     """Stands in for frozen layers that read one input, with or without LoRAs. It changes no weight."""
 
     def __init__(self, layers: Sequence[Any], packing: bool) -> None:
-        self.layers, self.packing = layers, packing
+        self.layers = layers
         self.stack = Stack([getattr(layer, "base_layer", layer) for layer in layers], packing)
         self.loras: list[Lora] = []
         self._factors: list[Tensor] = []
@@ -105,7 +105,13 @@ def unfuse(fused: Sequence[FusedLinear]) -> None:
 
 
 def joined(fused: Sequence[FusedLinear]) -> FusedLinear:
-    return FusedLinear([one.layers[0] for one in fused], fused[0].packing) if len(fused) > 1 else fused[0]
+    """One step for them all. Singly they then serve only gradient checkpointing, so they get no copies of their own."""
+    if len(fused) == 1:
+        return fused[0]
+    whole = FusedLinear([one.layers[0] for one in fused], fused[0].stack.packing)
+    for one in fused:
+        one.stack.packing = False
+    return whole
 
 
 def _fusable(module: nn.Module) -> Iterator[Any]:

@@ -102,8 +102,8 @@ class Network:
 
         It must end before any token from which a wanted one is predicted.
         """
-        # FSDP and checkpointing each follow a layer's output, not its keys. FlexAttention takes whole trees.
-        if not ids or not self.shares_prefixes or self.sharded or self._recomputes() or self.flex_from is not None:
+        # Off the lean pass, going on from a prefix takes masks that grow with the square of the context.
+        if not ids or not self.lean or self._recomputes():
             yield
             return
         tree, store = PrefixTree(), StemStore()

@@ -40,14 +40,14 @@ class Stack:
     """Frozen layers that read one input, as one whose outputs lie side by side. Each copy is made on first use."""
 
     def __init__(self, layers: Sequence[nn.Linear], packing: bool) -> None:
-        self._layers, self._packing = layers, packing
+        self._layers, self.packing = layers, packing
         self.widths = [layer.out_features for layer in layers]
         biases: list[Tensor] = [torch.zeros(one.out_features) if one.bias is None else one.bias for one in layers]
         self._bias = torch.cat(biases) if any(layer.bias is not None for layer in layers) else None
 
     @cached_property
     def packed(self) -> Packed | None:
-        return pack(self._whole()) if self._packing else None
+        return pack(self._whole()) if self.packing else None
 
     @cached_property
     def transposed(self) -> Packed | None:

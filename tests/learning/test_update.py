@@ -1,4 +1,6 @@
+import json
 import math
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -84,19 +86,38 @@ def test_micro_batches_keep_the_order_and_the_budget_and_cut_only_groups_that_ca
 
 
 @pytest.mark.parametrize("restart", [False, True])
-@pytest.mark.parametrize("path", ["lean", "transformers", "all weights", "checkpointing"])
-def test_a_cut_groups_prompt_is_computed_once_and_gives_the_plain_paths_gradient(tiny_model, path, restart):
-    groups, lora = groups_of(REWARDS, (50, 4), (3, 2), restart=restart), path != "all weights"
-    policy = load(tiny_model, lora=lora)
+@pytest.mark.parametrize(("path", "prompts"), [("lean", 3 + 3), ("checkpointing", 3 + 15), ("transformers", 15 + 15)])
+def test_a_cut_groups_prompt_is_computed_once_and_gives_the_plain_paths_gradient(tiny_model, path, prompts, restart):
+    groups, policy = groups_of(REWARDS, (50, 4), (3, 2), restart=restart), load(tiny_model)
     network = policy.network
     network.lean = None if path == "transformers" else network.lean
     learner = make_learner(policy, micro_batch_tokens=1, gradient_checkpointing=path == "checkpointing")
     before = network.tokens_computed
-    gradient = loss_and_gradient(learner, groups)[1]
+    gradient = loss_and_gradient(learner, groups, 0.1)[1]
     own = sum(len(ids) - 1 for ids, _ in rows_of(groups[0][:1])) - 49
-    needed = 13  # Two episodes have an advantage of 0.
-    assert network.tokens_computed - before == needed * own + 49 * (needed if path == "checkpointing" else 3)
-    assert_same(gradient, loss_and_gradient(make_learner(load(tiny_model, False, lora)), groups)[1])
+    assert network.tokens_computed - before == (15 + 15) * own + 49 * prompts  # The reference, and the update.
+    assert_same(gradient, loss_and_gradient(make_learner(load(tiny_model, False)), groups, 0.1)[1])
+
+
+@pytest.mark.parametrize("kept", [1, 20, 49, 50])
+def test_a_restart_may_keep_any_part_of_a_held_prompt(tiny_model, kept):
+    def restarted(member):
+        first, second = member.turns
+        return replace(member, turns=(first, replace(second, prompt_ids=first.prompt_ids[:kept], restart=True)))
+
+    groups = [[restarted(member) for member in group] for group in groups_of(REWARDS, (50, 4), (3, 2))]
+    cut, plain = make_learner(load(tiny_model), micro_batch_tokens=1), make_learner(load(tiny_model, False))
+    assert_same(loss_and_gradient(cut, groups, 0.1)[1], loss_and_gradient(plain, groups, 0.1)[1])
+
+
+def test_a_prompt_is_not_held_where_its_rotation_depends_on_what_follows(tiny_model, tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 64, "factor": 4.0}
+    rope |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    folder, groups = shutil.copytree(tiny_model, tmp_path / "model"), groups_of([[0, 1]], (50, 40))
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_parameters": rope}))
+    cut, whole = (make_learner(load(str(folder)), micro_batch_tokens=tokens) for tokens in (1, 1000))
+    assert_same(loss_and_gradient(cut, groups)[1], loss_and_gradient(whole, groups)[1])
 
 
 SHORT_ROWS = st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=2, max_size=6), st.integers(1, 5)), min_size=1)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from rollout.rig import assert_same, flat, load, stock, stock_logprobs, take_gradient, tokens
+from rollout.rig import assert_same, flat, groups_of, load, make_learner, stock, stock_logprobs, take_gradient, tokens
 from safetensors.torch import load_file, save_file
 
 from grpoctl.core.settings import LoraSettings, ModelSettings
@@ -36,9 +36,10 @@ def test_fused_layers_are_taken_and_give_the_stock_logprobs_and_gradients(
     for name, weight in weights.items():  # Biases start at 0, where dropping them would not show.
         weight += 0.1 * torch.randn_like(weight) if name.endswith("bias") or bits == 24 else 0
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    if not lean:
+        monkeypatch.setattr("grpoctl.models.lean.MODEL_TYPES", ())
     policy = load(str(folder))
     calls, before, (model, theirs) = watch_the_lora(policy), flat(policy.network.model.parameters()), stock(policy)
-    policy.network.lean = policy.network.lean if lean else None
     packed, times = [], Packed.times
     monkeypatch.setattr(Packed, "times", lambda *arguments: packed.append(1) or times(*arguments))
     ours, expected = policy.network.logprobs(ROWS), stock_logprobs(model, ROWS)
@@ -93,9 +94,28 @@ def test_the_self_check_drops_fused_layers_that_differ(tiny_model, monkeypatch):
     assert calls and not policy.network.fused
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
-def test_the_lean_pass_is_taken_and_gives_the_stock_logprobs_and_gradients(tiny_models, tmp_path, architecture):
-    folder = shutil.copytree(tiny_models(architecture), tmp_path / "model")
+@packing
+def test_checkpointing_packs_no_layer_a_second_time(tiny_model):
+    policy = load(tiny_model)
+    before = sum(bool(vars(one.stack).get("packed")) for one in policy.network.fused)
+    make_learner(policy, gradient_checkpointing=True).update(groups_of([[0, 1]]), 0.01, 0)
+    assert sum(bool(vars(one.stack).get("packed")) for one in policy.network.fused) == before == 5
+
+
+@pytest.mark.parametrize(
+    ("architecture", "changes"),
+    [
+        ("llama", {}),
+        ("llama", {"num_key_value_heads": 4}),
+        ("sliding", {"sliding_window": None}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+    ],
+)
+def test_the_lean_pass_is_taken_and_gives_the_stock_logprobs_and_gradients(
+    tiny_models, tmp_path, architecture, changes
+):
+    folder = shutil.copytree(tiny_models(architecture, **changes), tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
     for name, weight in weights.items():  # Norms start at 1, where dropping them would not show.
         weight += 0.3 * torch.randn_like(weight) if "norm" in name else 0
