@@ -1,6 +1,6 @@
 """How long grpoctl and TRL train, with the demo's settings, until held-out success on `extract` reaches 90%.
 
-After each step both answer the `val` tasks greedily. The clock is stopped for that, and for loading.
+After each step both answer the same `val` tasks greedily. The clock is stopped for that, and for loading.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from typing import Any
 from step_time import apart
 from workload import ENVIRONMENT, MODEL
 
-TARGET, MOST_STEPS = 0.9, 30
+TARGET, MOST_STEPS, VAL_TASKS = 0.9, 30, 32
 
 Curve = list[tuple[float, float]]
 """Each step's seconds, and the success after it."""
@@ -40,7 +40,7 @@ def ours(folder: Path, seed: int) -> Curve:
                 raise Reached
 
     with suppress(Reached):
-        settings = {"run.seed": seed, "eval.eval_steps": 1, "train.steps": MOST_STEPS}
+        settings = {"run.seed": seed, "eval.eval_steps": 1, "eval.val_tasks": VAL_TASKS, "train.steps": MOST_STEPS}
         grpoctl.train(settings, recipe="demo", config="", on_progress=watch)
     return list(zip(seconds, successes, strict=True))
 
@@ -54,7 +54,8 @@ def theirs(folder: Path, seed: int, micro_batch: int) -> Curve:
 
     from grpoctl import Message, Step, Task
 
-    train, val, tokens = Extract().tasks("train"), Extract().tasks("val"), Extract.defaults["rollout.max_new_tokens"]
+    train, val = Extract().tasks("train"), Extract().tasks("val")[:VAL_TASKS]
+    tokens = Extract.defaults["rollout.max_new_tokens"]
     curve: Curve = []
 
     def prompt(task: Task) -> list[dict[str, Any]]:

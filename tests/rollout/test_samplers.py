@@ -110,7 +110,7 @@ def test_the_prompt_is_computed_once_and_finished_rows_leave(tiny_model, share):
     assert computed == 100 + sum(lengths) - 4  # A reply's last token is never fed back.
 
 
-@pytest.mark.parametrize("turns", [1, 4, 8])
+@pytest.mark.parametrize("turns", [1, 4, 10])
 def test_each_token_is_computed_once_however_many_turns_follow(tiny_model, monkeypatch, turns):
     monkeypatch.setattr(engine, "GATHER_SECONDS", 20)  # On a busy machine one could end before the next has begun.
     policy = load(tiny_model)
