@@ -115,7 +115,7 @@ def test_each_token_is_computed_once_however_many_turns_follow(tiny_model, monke
     monkeypatch.setattr(engine, "GATHER_SECONDS", 20)  # On a busy machine one could end before the next has begun.
     policy = load(tiny_model)
     before = policy.network.tokens_computed
-    played = play(talk(turns), local(policy), blanks(["A long prompt. " * 10], 4))
+    played = play(talk(turns), local(policy), blanks(["A long prompt. " * 10], 4), max_turns=turns)
     prefixes = {tuple(ids[:end]) for ids, _ in rows_of(played) for end in range(1, len(ids))}
     assert [len(episode.turns) for episode in played] == [turns] * 4
     assert policy.network.tokens_computed - before == len(prefixes)
