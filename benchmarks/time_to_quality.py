@@ -45,7 +45,7 @@ def ours(folder: Path, seed: int) -> Curve:
     return list(zip(seconds, successes, strict=True))
 
 
-def theirs(folder: Path, seed: int, micro_batch: int) -> Curve:
+def theirs(folder: Path, seed: int) -> Curve:
     import trl_side
     from datasets import Dataset
     from grpoctl.envs.extract import Extract
@@ -84,7 +84,7 @@ def theirs(folder: Path, seed: int, micro_batch: int) -> Curve:
 
     settings = {"max_completion_length": tokens, "learning_rate": 3e-4, "beta": 0.0, "max_steps": MOST_STEPS}
     rows = Dataset.from_list([{"prompt": prompt(task), "place": place} for place, task in enumerate(train)])
-    config = trl_side.config(folder, 4, micro_batch, seed=seed, **settings)
+    config = trl_side.config(folder, 4, 8, seed=seed, **settings)
     GRPOTrainer(MODEL, reward, config, train_dataset=rows, peft_config=trl_side.lora(), callbacks=[Watch()]).train()
     return curve
 
@@ -92,13 +92,11 @@ def theirs(folder: Path, seed: int, micro_batch: int) -> Curve:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--trl-micro-batch", type=int, default=8)
-    arguments = parser.parse_args()
     os.environ.update(ENVIRONMENT | dict(os.environ))
-    for seed in arguments.seeds:
-        for name, function, *own in [("grpoctl", "ours"), ("TRL", "theirs", arguments.trl_micro_batch)]:
+    for seed in parser.parse_args().seeds:
+        for name, function in {"grpoctl": "ours", "TRL": "theirs"}.items():
             with tempfile.TemporaryDirectory() as folder:
-                curve, _ = apart("time_to_quality", function, Path(folder), seed, *own)
+                curve, _ = apart("time_to_quality", function, Path(folder), seed)
             total, successes = sum(seconds for seconds, _ in curve), " ".join(f"{s:.0%}" for _, s in curve)
             ending = "reached" if curve[-1][1] >= TARGET else "did not reach"
             print(f"seed {seed}: {name} {ending} it in {len(curve)} steps, {total:.0f} s ({successes})", flush=True)
