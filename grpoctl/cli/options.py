@@ -29,6 +29,8 @@ ENVIRONMENT = {
     "--env-arg": Shared("env.args.", list[str], "KEY=VALUE", "An argument of the environment."),
     "--data": Shared("data.path", str, "FILE", "A file of prompts, or a Hub data set. Implies --env prompts."),
     "--eval-data": Shared("data.eval_path", str, "FILE", "A file that is the val split."),
+    "--prompt": Shared("data.prompt", str, "COLUMN|TEMPLATE", "The prompt's column, or text with {column} places."),
+    "--answer": Shared("data.answer", str, "COLUMN", "The reference, which rewards get as `answer`. May be dotted."),
     "--holdout": Shared("data.holdout", float, "SHARE", "Held out for val, and again for test. 0 evaluates nothing."),
     "--reward": Shared("reward.functions", list[str], "NAME|FILE.py:FUNCTION[@WEIGHT]", "A reward. Repeatable."),
     "--reward-arg": Shared("reward.args.", list[str], "NAME.KEY=VALUE", "An argument of a reward."),
@@ -40,10 +42,18 @@ MODEL = {
     "--model": Shared("model.name", str, "ID|DIR", "The base model."),
     "--adapter": Shared("model.adapter", str, "REF", "A run, RUN@STEP, a PEFT folder or a Hub id to start from."),
     "--chat-template": Shared("model.chat_template", str, "FILE", "Replaces the model's chat template."),
+    "--load-in-4bit": Shared("model.load_in_4bit", bool, "", "Quantise the base to NF4 (QLoRA)."),
     "--loader": Shared("model.loader", str, "transformers|unsloth", "What loads the weights."),
     "--trust-remote-code": Shared("model.trust_remote_code", bool, "", "Run code that comes with the model."),
 }
+PROMPTING = {
+    "--system": Shared("rollout.system", str, "TEXT", "A system message for every prompt."),
+    "--template-arg": Shared("rollout.chat_template_kwargs.", list[str], "KEY=VALUE", "For the chat template."),
+    "--prefill": Shared("rollout.prefill", str, "TEXT", "The start of each reply, which carries no loss."),
+    "--stop": Shared("rollout.stop", list[str], "TEXT", "A string that ends a reply. Repeatable."),
+}
 PLAYING = {
+    **PROMPTING,
     "--policy": Shared("rollout.policy", str, "POLICY", "expert, noop, FILE.py:FUNCTION or openai:MODEL."),
     "--split": Shared("rollout.split", str, "train|val|test", "The split to play."),
     "--seeds": Shared("rollout.seeds", str, "START:STOP[:STEP]|A,B", "Pick tasks by seed. The stop is excluded."),
@@ -60,6 +70,7 @@ PLAYING = {
 TRAINING = {
     "--steps": Shared("train.steps", int, "N", "Training steps."),
     "--learning-rate": Shared("train.learning_rate", float, "RATE", "AdamW's peak rate."),
+    "--lora-rank": Shared("lora.r", int, "N", "The rank of a new LoRA."),
     "--from-run": Shared("train.from_run", str, "RUN", "Learn from a run's stored episodes."),
 }
 GRPO = {

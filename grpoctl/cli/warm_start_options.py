@@ -1,9 +1,10 @@
 """The options of `sft` and `dpo`, for which --data holds examples and not tasks."""
 
-from .options import ENVIRONMENT, PLAYING, TRAINING, Shared
+from .options import ENVIRONMENT, PLAYING, PROMPTING, TRAINING, Shared
 
 WARM_START = {
     "--data": Shared("warm_start.data", str, "FILE", "Examples in one of TRL's formats, or a Hub data set of them."),
+    **PROMPTING,
     **TRAINING,
     "--num-train-epochs": Shared(
         "train.num_train_epochs", float, "N", "Passes over the examples, in place of --steps."

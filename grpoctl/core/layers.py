@@ -15,8 +15,9 @@ FIELDS = {
     for section, holder in Settings.model_fields.items()
     for name, field in holder.annotation.model_fields.items()  # type: ignore[union-attr]
 }
-# These hold a user's own keys, which merge one by one: env.args.KEY and reward.args.NAME.KEY.
-OPEN_DEPTH = {"env.args": 3, "reward.args": 4}
+# These hold a user's own keys, which merge one by one.
+OPEN = {"env.args": "KEY", "reward.args": "NAME.KEY", "rollout.chat_template_kwargs": "KEY"}
+OPEN_DEPTH = {setting: 3 + keys.count(".") for setting, keys in OPEN.items()}
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Layer:
@@ -31,7 +32,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Layer:
         elif setting in FIELDS and len(parts) == OPEN_DEPTH.get(setting, 2):
             layer[key] = value
         elif setting in OPEN_DEPTH:
-            raise UsageError(f"{key} is not a setting. Write env.args.KEY=VALUE or reward.args.NAME.KEY=VALUE.")
+            raise UsageError(f"{key} is not a setting. Write {setting}.{OPEN[setting]}=VALUE.")
         elif elsewhere := [known for known in FIELDS if known.endswith(f".{parts[-1]}")]:
             raise UsageError(f"Unknown setting {key!r}. Did you mean {' or '.join(map(repr, elsewhere))}?")
         else:
@@ -53,7 +54,9 @@ def without(layer: Layer, *prefixes: str) -> Layer:
 def build(layer: Layer) -> Settings:
     nested: dict[str, Any] = {}
     for key, value in layer.items():
-        if key in FIELDS and get_origin(FIELDS[key].annotation) is list and isinstance(value, str | int):
+        if key == "rollout.stop" and isinstance(value, str):  # Its commas and spaces are text.
+            value = [value]
+        elif key in FIELDS and get_origin(FIELDS[key].annotation) is list and isinstance(value, str | int):
             value = [item.strip() for item in str(value).split(",") if item.strip()]
         *tables, name = key.split(".")
         table = nested

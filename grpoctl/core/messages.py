@@ -1,8 +1,11 @@
 """Chat messages."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+PROMPT_KEYS = ("tools", "chat_template_kwargs")
+"""What concerns a whole prompt rides in the `extra` of its first message, so that it is stored with the episode."""
 
 
 @dataclass(frozen=True)
@@ -28,3 +31,15 @@ class Message:
 
     def __getitem__(self, key: str) -> Any:
         return self.to_dict()[key]
+
+
+def with_system(prompt: Sequence[Message], system: str | None) -> list[Message]:
+    """Put `system` first, or before the text of the prompt's own system message. Most templates take only one."""
+    if not (system and prompt):
+        return list(prompt)
+    first, *rest = prompt
+    if first.role == "system":
+        return [replace(first, content=f"{system}\n\n{first.content}"), *rest]
+    moved = {key: value for key, value in first.extra.items() if key in PROMPT_KEYS}
+    kept = {key: value for key, value in first.extra.items() if key not in PROMPT_KEYS}
+    return [Message("system", system, moved), replace(first, extra=kept), *rest]

@@ -4,8 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-Count = Annotated[int, Field(ge=1)]
+Count = Annotated[int, Field(ge=1, le=10**9)]
+Width = Annotated[int, Field(ge=1, le=2**16)]  # Of what is held in memory at once.
 Natural = Annotated[int, Field(ge=0)]
+Repeats = Annotated[int, Field(ge=0, le=1000)]
+Text = Annotated[str, Field(min_length=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -38,6 +41,9 @@ class EnvSettings(Section):
 class DataSettings(Section):
     path: str | None = about(None, "A file of tasks, or a Hub data set.")
     eval_path: str | None = about(None, "A file that is the `val` split.")
+    prompt: Text | None = about(None, "The prompt's column, or text with `{column}` places. Unset: by the layout.")
+    answer: Text | None = about(None, "The reference's column, which rewards get as `answer`. Unset: by the layout.")
+    continue_final_message: bool = about(False, "An assistant message that ends a prompt is the start of the reply.")
     holdout: Annotated[float, Field(ge=0, lt=0.5)] = about(
         0.1, "The share of a file that training holds out for `val`, and again for `test`. 0 evaluates nothing."
     )
@@ -68,8 +74,8 @@ class ApiSettings(Section):
 
     base_url: str | None = about(None, "Such as http://127.0.0.1:8000/v1. Unset: $OPENAI_BASE_URL, else OpenAI's.")
     key_variable: str = about("OPENAI_API_KEY", "The name of the environment variable that holds the key.")
-    max_concurrency: Count = about(8, "Requests in flight at once.")
-    retries: Natural = about(4, "Further tries of a request after a 429, a 5xx or a time-out.")
+    max_concurrency: Width = about(8, "Requests in flight at once.")
+    retries: Repeats = about(4, "Further tries of a request after a 429, a 5xx or a time-out.")
     timeout: Positive = about(120.0, "Seconds that one try may take.")
     extra_body: dict[str, Any] = about({}, "Further fields of each request. A field set to null is not sent.")
 
@@ -108,7 +114,7 @@ class ModelSettings(Section):
 
 class LoraSettings(Section):
     enabled: bool = about(True, "Off, all weights train.")
-    r: Count = about(16, "Rank.")
+    r: Width = about(16, "Rank.")
     alpha: Positive = about(32, "The update is scaled by alpha / r.")
     dropout: Share = about(0.0, "Above 0, the gradient depends on how episodes are packed.")
     targets: list[str] = about(["all-linear"], "Names of the layers to adapt.")
@@ -123,16 +129,21 @@ class RolloutSettings(Section):
     seeds: str | None = about(None, "Picks tasks: START:STOP[:STEP] or a comma list.")
     task_ids: list[str] = about([], "Picks tasks by id.")
     max_tasks: Count | None = about(None, "How many tasks `collect` plays when none are picked. Unset: all.")
-    num_generations: Count = about(8, "Episodes for each task in `collect` and `train`.")
+    num_generations: Width = about(8, "Episodes for each task in `collect` and `train`.")
+    system: Text | None = about(None, "A system message for every prompt. It goes before a prompt's own.")
+    chat_template_kwargs: dict[str, Any] = about({}, "Variables of the chat template. A row's own stand above them.")
+    prefill: Text | None = about(None, "The start of each reply, which carries no loss.")
+    stop: list[Text] = about([], "Strings that end a reply.")
     max_turns: Count = about(8, "Replies in an episode.")
     max_new_tokens: Count = about(256, "Tokens in a reply.")
     max_context: Count | None = about(None, "Tokens in a context. Unset: the model's limit.")
     temperature: NonNegative = about(1.0, "0 is greedy.")
     top_p: Annotated[float, Field(gt=0, le=1)] = about(1.0, "Nucleus sampling.")
     top_k: Natural = about(0, "0 is off.")
+    min_p: Annotated[float, Field(ge=0, le=1)] = about(0.0, "No token below this share of the top one's probability.")
     ignore_eos: bool = about(False, "Always sample `max_new_tokens`, for benchmarks.")
-    max_concurrency: Count = about(64, "Episodes in play at once.")
-    retries: Natural = about(2, "Further tries after an environment or a reward function fails.")
+    max_concurrency: Width = about(64, "Episodes in play at once.")
+    retries: Repeats = about(2, "Further tries after an environment or a reward function fails.")
     turn_timeout: Positive = about(900.0, "Seconds that the environment may take over one call, before it has failed.")
     episode_timeout: Positive | None = about(None, "Seconds after which an episode gets no further turn.")
 
@@ -147,7 +158,7 @@ class SamplerSettings(Section):
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] | None = about(
         None, "The server's share of each GPU's memory. Unset: 0.9, less what the learner holds between updates."
     )
-    tensor_parallel_size: Count = about(1, "GPUs over which the server splits the model.")
+    tensor_parallel_size: Width = about(1, "GPUs over which the server splits the model.")
     arguments: list[str] = about([], "Further arguments of `vllm serve`.")
     timeout: Positive = about(1800.0, "Seconds that a server may take to start, or over one request.")
     max_gap: Positive | None = about(
@@ -172,13 +183,13 @@ class GrpoSettings(Section):
     importance_sampling_cap: Positive | None = about(
         None, "Weight each token by learner over sampler probability, truncated here. Unset: no correction."
     )
-    num_iterations: Count = about(1, "Passes over each step's episodes.")
-    mini_batches: Count = about(1, "Updates in each pass, each on a share of the groups.")
+    num_iterations: Width = about(1, "Passes over each step's episodes.")
+    mini_batches: Width = about(1, "Updates in each pass, each on a share of the groups.")
     beta: NonNegative | None = about(None, "Weight of the KL penalty. Unset: 0.04 from an adapter, else 0.")
     use_bias_correction_kl: bool = about(True, "Weight the KL estimate by the ratio, so that its gradient is unbiased.")
     beta_final: NonNegative | None = about(None, "Beta moves linearly to this by the last step.")
     mask_truncated_completions: bool = about(False, "No loss from episodes that ran out of tokens, turns or time.")
-    refill_rounds: Natural = about(0, "How often a step may draw new tasks in place of groups that tied.")
+    refill_rounds: Repeats = about(0, "How often a step may draw new tasks in place of groups that tied.")
     patience: Count = about(20, "Fail after this many steps in a row without signal. 5 that all succeed end as solved.")
 
 
@@ -197,8 +208,10 @@ class TeacherSettings(Section):
 
 class TrainSettings(Section):
     steps: Count = about(100, "Training steps.")
-    num_train_epochs: Positive | None = about(None, "Passes over the tasks, in place of `steps`.")
-    groups_per_step: Count = about(4, "Tasks in each step.")
+    num_train_epochs: Annotated[float, Field(gt=0, le=2**16)] | None = about(
+        None, "Passes over the tasks, in place of `steps`."
+    )
+    groups_per_step: Width = about(4, "Tasks in each step.")
     learning_rate: Positive | None = about(None, "Unset: 1e-4 for a LoRA, 1e-6 for all weights.")
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = about("constant", "The rate after the warm-up.")
     warmup_ratio: Share = about(0.0, "The share of steps over which the rate rises.")
@@ -232,9 +245,9 @@ class EvalSettings(Section):
     eval_steps: Natural = about(10, "Validate every this many steps, and at the end. 0: only at the start and end.")
     val_tasks: Count | None = about(64, "At most this many `val` tasks. Unset: all.")
     test_tasks: Count | None = about(None, "At most this many `test` tasks. Unset: all.")
-    num_generations: Count = about(1, "Episodes for each task in each pass.")
+    num_generations: Width = about(1, "Episodes for each task in each pass.")
     temperature: NonNegative = about(0.0, "0 is greedy.")
-    passes: Count = about(1, "Repeat the evaluation, and report the spread between passes.")
+    passes: Width = about(1, "Repeat the evaluation, and report the spread between passes.")
 
 
 class CheckpointSettings(Section):

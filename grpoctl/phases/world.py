@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ..core.env import Context, Env
 from ..core.errors import UsageError, unknown
-from ..core.messages import Message
+from ..core.messages import Message, with_system
 from ..core.settings import Settings
 from ..core.task import Split, Task
 from ..inputs.plugins import find_env, instantiate
@@ -32,7 +32,7 @@ class World:
     ) -> None:
         self.env_class = find_env(settings.env.name)
         self.rewards, self.judge = rewards, judge
-        self._name = settings.env.name
+        self._name, self._system = settings.env.name, settings.rollout.system
         self._tasks: dict[Split, list[Task]] = {}
         _check_arguments(self.env_class, settings.env.args)
         self._make_here = partial(instantiate, self.env_class, settings.env.args, context)
@@ -58,7 +58,8 @@ class World:
     def prompts(self, tasks: Sequence[Task]) -> list[list[Message] | None]:
         """Each task's prompt, where the environment can tell it without a reset."""
         with self._asking() as env:
-            return [p and with_tools(list(map(Message.of, p)), env.tools) for p in map(env.prompt, tasks)]
+            prompts = (p and with_system(list(map(Message.of, p)), self._system) for p in map(env.prompt, tasks))
+            return [prompt and with_tools(prompt, env.tools) for prompt in prompts]
 
     def playable(self, tasks: Sequence[Task], chat: "Chat | None") -> list[Task]:
         """Check that the rewards can grade the tasks, and leave out those whose prompt fills the context."""

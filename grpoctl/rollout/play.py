@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from ..core.env import Env, Step
 from ..core.episode import Episode, Outcome, Turn
 from ..core.errors import UsageError
-from ..core.messages import Message
+from ..core.messages import Message, with_system
 from ..core.progress import log
 from ..core.settings import RolloutSettings
 from .players import Player
@@ -79,7 +79,7 @@ class Play:
             self.called_at = None
 
     def _converse(self, env: Env, player: Player) -> Outcome:
-        shown, restart = with_tools(_messages(self.call(env.reset, self.blank.task), "reset()"), env.tools), True
+        shown, restart = self._prompt(_messages(self.call(env.reset, self.blank.task), "reset()"), env.tools), True
         if not shown:
             raise ValueError("reset() returned no messages")
         self._messages += shown
@@ -102,9 +102,12 @@ class Play:
         self._take(self.call(env.stop), "stop()")
         return outcome
 
+    def _prompt(self, messages: Sequence[Message], tools: Tools) -> list[Message]:
+        return with_tools(with_system(messages, self.limits.system), tools)
+
     def _take(self, value: object, source: str, tools: Tools = ()) -> Step:
         step = _checked(value, source)
-        step = replace(step, messages=with_tools(step.messages, tools)) if step.restart else step
+        step = replace(step, messages=self._prompt(step.messages, tools)) if step.restart else step
         self._restarts += [len(self._messages)] if step.restart else []
         self._messages += step.messages
         self._steps.append(step)
