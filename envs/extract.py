@@ -68,11 +68,11 @@ class Extract(Env):
         return self.prompt(task)
 
     def step(self, reply: Message) -> Step:
-        braces = re.search(r"\{[^{}]*\}", reply.content)
+        braces = re.search(r"\{[^{}]*\}", reply.text)
         pairs = _pairs(braces[0]) if braces else None
         found = dict(pairs or [])
         right = {key: repr(found.get(key)) == repr(value) for key, value in self.answer.items()}
-        exact = all(right.values()) and len(_pairs(reply.content) or []) == 2
+        exact = all(right.values()) and len(_pairs(reply.text) or []) == 2
         parts = {"json": pairs is not None, **right, "exact": exact}
         reward = sum(WEIGHTS[name] for name, earned in parts.items() if earned)
         return Step(reward=round(reward, 6), done=True, parts=parts, success=exact)

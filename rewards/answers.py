@@ -6,11 +6,6 @@ _LABEL = re.compile(r"^####|\banswer\**(?: is\b:?|:)", re.IGNORECASE | re.MULTIL
 _BRACES = re.compile(r"\\boxed ?\{|\\.|[{}]")
 
 
-def after_thinking(text: str) -> str:
-    """What follows the last `</think>`. Thinking that never ends leaves nothing."""
-    return text.rpartition("</think>")[2].partition("<think>")[0].strip()
-
-
 def marked_answer(text: str) -> str | None:
     """What is in `<answer>` tags, in `\\boxed{}`, or on the line of the last `####` or "answer is"; else None.
 

@@ -9,10 +9,13 @@ import referencing
 from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
 
-from .answers import after_thinking
+from grpoctl import Message
+
 from .rule import OPTIONS, Reply, Rule, holds_within, strict_json
 
 SECONDS = 1.0
+
+_ANSWER_TAG = re.compile(r"(</?answer>)")
 
 
 @dataclass(frozen=True, config=OPTIONS)
@@ -29,7 +32,7 @@ class Regex(Rule):
 
     def score(self, reply: Reply) -> float:
         find = getattr(re.compile(self.pattern, re.DOTALL | (re.IGNORECASE if self.ignore_case else 0)), self.mode)
-        return float(holds_within(SECONDS, lambda: find(reply.text.strip())))
+        return float(holds_within(SECONDS, lambda: find(reply.message.content.strip())))
 
 
 @dataclass(frozen=True, config=OPTIONS)
@@ -44,7 +47,7 @@ class JsonSchema(Rule):
     def score(self, reply: Reply) -> float:
         schemas = (self.schema, reply.row.get("schema"), {"type": "object", "minProperties": 1})
         validator = _validator(next(schema for schema in schemas if schema is not None))
-        text = after_thinking(reply.text)
+        text = reply.message.text.strip()
         if self.allow_fence and text.startswith("```") and text.endswith("```"):
             text = text[3:-3].removeprefix("json")
         try:
@@ -60,10 +63,13 @@ class ThinkFormat(Rule):
     prefilled: bool = False
 
     def score(self, reply: Reply) -> float:
-        pieces = re.split(r"(</?(?:think|answer)>)", "<think>" * self.prefilled + reply.text)
+        message = reply.message
+        if self.prefilled and not message.thinks_first:
+            message = Message("assistant", message.content, {"in_thought": True})
+        pieces = _ANSWER_TAG.split(message.text)
         shape = [piece if index % 2 else "text" for index, piece in enumerate(pieces) if piece.strip()]
         answer = ["<answer>", "text", "</answer>"] if self.answer_tags else ["text"]
-        return float(shape == ["<think>", "text", "</think>", *answer])
+        return float(message.thinks_first and shape == answer and not _ANSWER_TAG.search(message.thought))
 
 
 @dataclass(frozen=True, config=OPTIONS)
@@ -72,7 +78,7 @@ class ToolCall(Rule):
 
     def score(self, reply: Reply) -> float:
         tools = _tools(reply.row.get("tools"))
-        text = after_thinking(reply.text)
+        text = reply.message.text.strip()
         calls = [piece.partition("</tool_call>") for piece in text.split("<tool_call>")[1:]]
         if not (1 <= len(calls) == text.count("</tool_call>") <= self.max_calls):
             return 0.0

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import NonNegativeFloat, PositiveFloat
 from pydantic.dataclasses import dataclass
 
-from .answers import after_thinking, marked_answer
+from .answers import marked_answer
 from .rule import OPTIONS, Reply, Rule, holds_within, strict_json
 
 MAX_MATH_CHARACTERS = 1000
@@ -36,7 +36,7 @@ class _Reference(Rule):
         """A list of references allows any of them. A row without one is not scored."""
         reference = reply.row[self.column]
         references = [item for item in (reference if isinstance(reference, list) else [reference]) if item is not None]
-        text = after_thinking(reply.text)
+        text = reply.message.text.strip()
         return float(any(self.matches(text, item) for item in references)) if references else None
 
     def matches(self, text: str, reference: Any) -> bool:

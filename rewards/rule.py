@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 
 from pydantic import ConfigDict
 
+from grpoctl import Message
+
 OPTIONS = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
 _SPARE_BYTES = 512 << 20
@@ -21,7 +23,7 @@ _SPARE_BYTES = 512 << 20
 class Reply:
     """The policy's last message, the count of tokens that it sampled, and its task's columns."""
 
-    text: str
+    message: Message
     tokens: int
     row: Mapping[str, Any]
 
@@ -36,7 +38,7 @@ class Rule:
         for index, completion in enumerate(completions):
             row = {name: values[index] for name, values in columns.items() if isinstance(values, list)}
             scores.append(
-                self.score(Reply(_text(completion), len(completion_ids[index]) if completion_ids else 0, row))
+                self.score(Reply(last_reply(completion), len(completion_ids[index]) if completion_ids else 0, row))
             )
         return scores
 
@@ -101,7 +103,8 @@ def strict_json(text: str) -> Any:
         refuse("such deep nesting")
 
 
-def _text(completion: Any) -> str:
+def last_reply(completion: str | Sequence[Mapping[str, Any]]) -> Message:
+    """The policy's last message in one of TRL's completions."""
     if isinstance(completion, str):
-        return completion
-    return next((str(message["content"]) for message in reversed(completion) if message["role"] == "assistant"), "")
+        return Message("assistant", completion)
+    return next((Message.of(m) for m in reversed(completion) if m["role"] == "assistant"), Message("assistant", ""))

@@ -22,9 +22,9 @@ class Length(Rule):
             raise ValueError(f"min_length {self.min_length} is above max_length {self.max_length}")
 
     def score(self, reply: Reply) -> float | None:
-        if not (words := reply.text.split()):
+        if not (words := reply.message.content.split()):
             return 0.0
-        size = {"characters": len(reply.text), "words": len(words), "tokens": reply.tokens}[self.unit]
+        size = {"characters": len(reply.message.content), "words": len(words), "tokens": reply.tokens}[self.unit]
         if not size:  # A scripted policy samples no tokens.
             return None
         unpadded = len(" ".join(words)) if self.unit == "characters" else size
@@ -36,7 +36,7 @@ class Repetition(Rule):
     ngram_size: PositiveInt = 3
 
     def score(self, reply: Reply) -> float:
-        if not (words := tuple(reply.text.casefold().split())):
+        if not (words := tuple(reply.message.content.casefold().split())):
             return 0.0
         # Runs of characters catch loops with no spaces, and languages written without them.
         letters = _distinct_share("".join(words), self.ngram_size * _CHARACTERS_PER_WORD)

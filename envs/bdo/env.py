@@ -62,7 +62,7 @@ class Bdo(Env):
         return self._prompt()
 
     def step(self, reply: Message) -> Step:
-        decision, truth = read(reply.content), self._district.fraud_level
+        decision, truth = read(reply.text), self._district.fraud_level
         info = {}
         if isinstance(decision, Malformed):
             info = {f"month {self._district.month}": decision.reason}

@@ -1,7 +1,6 @@
 """Reading and writing the officer's JSON."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -18,7 +17,6 @@ PARAMS = {
 MODES = ("conservative", "permissive")
 MAX_AMOUNT = 10**9
 WORST = -2.0
-THOUGHT = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -57,8 +55,8 @@ def compact(value: object) -> str:
 
 
 def read(reply: str) -> Decision | Malformed:
-    """A thinking block before the object, and a code fence around it, are let pass."""
-    text = THOUGHT.sub("", reply).strip().removeprefix("```json").strip("`").strip()
+    """A code fence around the object is let pass."""
+    text = reply.strip().removeprefix("```json").strip("`").strip()
     try:
         value, end = json.JSONDecoder().raw_decode(text, text.index("{"))
     except (ValueError, RecursionError):

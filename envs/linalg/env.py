@@ -14,7 +14,6 @@ from .tools import SCHEMAS, ToolError, run, shown, value_of
 RULES = "Use the tools for all arithmetic. In each turn, {}call one tool or give the result as <answer>RESULT</answer>."
 THINK_FIRST = "think briefly in <think></think>, then "
 REMINDER = "Error: make exactly one tool call, or give one <answer>RESULT</answer>."
-THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 ANSWER = re.compile(r"<answer>([^<]*)</answer>")
 NO_TOOL, FORCED_STOP = -0.3, -1.0
 
@@ -51,12 +50,11 @@ class Linalg(Env):
         return self.prompt(task)
 
     def step(self, reply: Message) -> Step:
-        thought = THOUGHT.match(reply.content)
-        said = reply.content[thought.end() if thought else 0 :].strip()
+        said = reply.text.strip()
         calls, answers = reply.extra.get("tool_calls") or [], ANSWER.findall(said)
         one_move = len(calls) + len(answers) == 1
-        thinks = bool(thought and thought[1].strip())
-        self._well_formed.append(one_move and thinks == self._think and not ANSWER.sub("", said))
+        thinks_as_told = reply.thinks_first if self._think else not reply.thought
+        self._well_formed.append(one_move and thinks_as_told and not ANSWER.sub("", said))
         if not one_move:
             return Step([Message("user", REMINDER)])
         if calls:

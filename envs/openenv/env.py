@@ -69,7 +69,7 @@ class OpenEnv(Env):
         return [Message("system", self._rules()), Message("user", seen)]
 
     def step(self, reply: Message) -> Step:
-        if (action := text.action_of(reply.content, self._server.document("schema")["action"])) is None:
+        if (action := text.action_of(reply.text, self._server.document("schema")["action"])) is None:
             return self._invalid("reply with one JSON object")
         try:
             answer = self._session.step(action)

@@ -1,13 +1,11 @@
 """Between a server's JSON and a policy's text."""
 
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
 # Every action and observation inherits these. They are for the trainer, and `metadata` may hold the solution.
 HIDDEN = ("metadata", "reward", "done")
-THOUGHT = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 
 Schema = Mapping[str, Any]
 
@@ -32,7 +30,7 @@ def rendered(observation: Mapping[str, Any]) -> str:
 
 def action_of(reply: str, schema: Schema) -> dict[str, Any] | None:
     """The JSON object in the reply, else the reply as the value of the one field that the action needs."""
-    text, only = THOUGHT.sub("", reply).strip(), _only_field(schema)
+    text, only = reply.strip(), _only_field(schema)
     found = _decoded(text[text.find("{") : text.rfind("}") + 1])
     if isinstance(found, dict) and (only is None or only in found):
         return {name: value for name, value in found.items() if name != "metadata"}

@@ -19,12 +19,7 @@ class Call:
 
 
 def first_call(reply: str) -> Call | None:
-    """Calls that the policy only thinks about do not count. Values keep their white space."""
-    thought, closed, rest = reply.partition("</think>")
-    if closed and (thought.lstrip().startswith("<think>") or not _FUNCTION.search(thought)):
-        reply = rest
-    elif reply.lstrip().startswith("<think>"):
-        return None
+    """Values keep their white space."""
     function = _FUNCTION.search(reply)
     if function is None:
         return None

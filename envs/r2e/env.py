@@ -65,7 +65,7 @@ class R2e(Env):
 
     def step(self, reply: Message) -> Step:
         self._turns += 1
-        call = first_call(reply.content)
+        call = first_call(reply.text)
         if call and call.name == "finish":
             return self.stop()
         text, valid = self._tools.use(call) if call else (NO_CALL, False)

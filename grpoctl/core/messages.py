@@ -1,11 +1,22 @@
-"""Chat messages."""
+"""Chat messages, and the thinking in them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 PROMPT_KEYS = ("tools", "chat_template_kwargs")
 """What concerns a whole prompt rides in the `extra` of its first message, so that it is stored with the episode."""
+
+IN_THOUGHT = "in_thought"
+"""True in the `extra` of a reply that begins inside a thinking block, which the chat template opened."""
+
+PREFILL = "prefill"
+"""True in the `extra` of an assistant message that ends a prompt and is the start of the reply."""
+
+THINK, END_THINK = "<think>", "</think>"
+# Fenced code and tool calls are matched only to be passed over: a tag in one is text.
+_TAGS = re.compile(r"</?think>|```.*?(?:```|\Z)|<(tool_call|function)[>=].*?(?:</\1>|\Z)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,62 @@ class Message:
 
     def __getitem__(self, key: str) -> Any:
         return self.to_dict()[key]
+
+    @property
+    def thought(self) -> str:
+        """A reply's thinking, without its tags, whoever opened the block. Empty where there is none."""
+        return self._parsed[0]
+
+    @property
+    def text(self) -> str:
+        """What follows the thinking, or `content` where there is none. A thought that never ends leaves nothing."""
+        return self._parsed[1]
+
+    @property
+    def thinks_first(self) -> bool:
+        """Whether the reply is one closed thinking block that is not empty, and then only text."""
+        before, _, rest = tagged(self).partition(THINK)
+        thought, closed, text = rest.partition(END_THINK)
+        nothing_else = not before.strip() and THINK not in thought and text.strip() == self.text
+        return bool(self.thought and closed and nothing_else and thought.strip() == self.thought)
+
+    @property
+    def _parsed(self) -> tuple[str, str]:
+        return _thought_and_text(tagged(self)) if self.role == "assistant" else ("", self.content)
+
+
+def _thought_and_text(content: str) -> tuple[str, str]:
+    """A lone closing tag also ends a thought: an endpoint, or a run of 0.1.0, does not say that one was opened."""
+    thoughts: list[str] = []
+    start, stop, place = 0, len(content), 0
+    while found := _TAGS.search(content, place):
+        place = found.end()
+        if found[0] == END_THINK:
+            thoughts.append(content[start : found.start()])
+            start = place
+        elif found[0] == THINK:
+            if (end := content.find(END_THINK, place)) < 0:
+                thoughts.append(content[place:])
+                stop = found.start()
+                break
+            thoughts.append(content[place:end])
+            start = place = end + len(END_THINK)
+    return ("\n".join(thoughts).strip(), content[start:stop].strip()) if thoughts else ("", content)
+
+
+def tagged(message: Message) -> str:
+    """The content, after the opening tag that the template wrote for it, if any."""
+    return THINK * bool(message.extra.get(IN_THOUGHT)) + message.content
+
+
+def opens_thought(prompt: str) -> bool:
+    """Whether a rendered prompt leaves the reply inside a thinking block."""
+    return prompt.rstrip().endswith(THINK)
+
+
+def unmarked(message: Mapping[str, Any]) -> dict[str, Any]:
+    """A message's dict without grpoctl's own marks, for a template, an endpoint or a user's function."""
+    return {key: value for key, value in message.items() if key not in (IN_THOUGHT, PREFILL)}
 
 
 def with_system(prompt: Sequence[Message], system: str | None) -> list[Message]:

@@ -1,6 +1,5 @@
 """What a training step's episodes say about the policy, the teacher and the curriculum."""
 
-import re
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -10,8 +9,6 @@ from ..learning.advantages import group_has_signal
 from ..learning.curriculum import Curriculum
 from ..reporting.statistics import summarise
 from .evaluation import as_metrics
-
-THOUGHT = re.compile(r"\A.*?</think>", re.DOTALL)
 
 Groups = Sequence[Sequence[Episode]]
 
@@ -51,5 +48,5 @@ def level_metrics(
 
 
 def _first_action(episode: Episode) -> str | None:
-    replies = (m.content for m in episode.messages[episode.prompt_messages :] if m.role == "assistant")
-    return next((" ".join(THOUGHT.sub("", reply).split()) for reply in replies), None)
+    replies = (m.text for m in episode.messages[episode.prompt_messages :] if m.role == "assistant")
+    return next((" ".join(reply.split()) for reply in replies), None)

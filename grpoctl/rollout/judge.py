@@ -14,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..core.episode import Episode
 from ..core.errors import UsageError, unknown
+from ..core.messages import Message, unmarked
 from ..core.seeds import content_id, derive_seed
 from ..core.settings import JudgeSettings
 from ..core.task import Task
@@ -121,12 +122,12 @@ class Judge:
 
 
 def _attempt(episode: Episode) -> list[dict[str, Any]]:
-    return [message.to_dict() for message in episode.messages[episode.prompt_messages :]]
+    return [unmarked(message.to_dict()) for message in episode.messages[episode.prompt_messages :]]
 
 
 def _entries(reply: str, ids: list[str]) -> list[Entry]:
     """Thinking before the object, and a code fence around it, are allowed."""
-    text = reply.partition("</think>")[2] if reply.lstrip().startswith("<think>") else reply
+    text = Message("assistant", reply).text
     try:
         entries = Scores.model_validate_json(text[text.find("{") : text.rfind("}") + 1]).scores
     except ValidationError as error:

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from ..core.env import Context
 from ..core.errors import UsageError, unknown
+from ..core.messages import unmarked
 
 SUPPLIED = frozenset(
     {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra", "run_context"}
@@ -60,8 +61,10 @@ class RewardCall:
         self.function, self.args = (_make(name, found, args), {}) if _is_factory(found) else (found, dict(args))
         self.parameters = _parameters(self.function)
         self.needs = self._needs()
-        # TRL's own functions index into message lists, whatever the prompt is.
-        self.always_messages = (getattr(self.function, "__module__", None) or "").startswith("trl.")
+        module = getattr(self.function, "__module__", None) or ""
+        # Whatever the prompt is, ours need a message to know its thinking, and TRL's index into message lists.
+        self.built_in = module.startswith("grpoctl.rewards.")
+        self.always_messages = self.built_in or module.startswith("trl.")
 
     def _needs(self) -> Needs:
         any_column = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(self.function).parameters.values())
@@ -109,7 +112,8 @@ class RewardCall:
             keywords = {name: [value] * len(request.prompts) for name, value in request.columns.items()}
             as_text = isinstance(request.prompts[0], str) and not self.always_messages
             keywords["prompts"] = request.prompts
-            keywords["completions"] = [_last_reply(c) for c in request.completions] if as_text else request.completions
+            messages = request.completions if self.built_in else [list(map(unmarked, c)) for c in request.completions]
+            keywords["completions"] = [_last_reply(c) for c in messages] if as_text else messages
             keywords["completion_ids"] = request.completion_ids
         keywords["trainer_state"] = SimpleNamespace(global_step=request.global_step, max_steps=request.max_steps)
         keywords |= {"log_metric": log.metric, "log_extra": log.extra, **self.args}

@@ -12,6 +12,8 @@ import pytest
 from grpoctl.envs.openenv.text import action_of
 from websockets.sync.client import connect
 
+from grpoctl import Message
+
 FOLLOWER = """
     def play(messages):
         hint = messages[-1]["content"]
@@ -143,4 +145,4 @@ def test_a_missing_or_silent_server_is_a_usage_error(cli):
 )
 def test_a_reply_becomes_an_action(types, reply, action):
     schema = {"properties": {name: {"type": kind} for name, kind in types.items()}, "required": list(types)}
-    assert action_of(reply, schema) == action
+    assert action_of(Message("assistant", reply).text, schema) == action

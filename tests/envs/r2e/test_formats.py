@@ -12,7 +12,7 @@ from grpoctl.envs.r2e.summary import statuses_in
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpoctl import Context, UsageError
+from grpoctl import Context, Message, UsageError
 from grpoctl.core.settings import DataSettings
 
 SPLITS = ("train", "val", "test")
@@ -142,12 +142,13 @@ def test_a_written_call_reads_back(parameters):
         ("<function = a >\n<parameter = x ></function></parameter>", Call("a", {"x": "</function>"})),
         ("<think><function=finish></function></think><function=b></function>", Call("b", {})),
         ("<think>Perhaps <function=finish></function>", None),
+        ("<function=a><parameter=x></think></parameter></function>", Call("a", {"x": "</think>"})),
         ("<function=a><parameter=x>cut off", Call("a", {})),
         ("", None),
     ],
 )
 def test_the_first_call_outside_thinking_counts(reply, call):
-    assert first_call(reply) == call
+    assert first_call(Message("assistant", reply).text) == call
 
 
 def test_the_expert_makes_changes_and_deletes_files_but_leaves_tests(tmp_path):
