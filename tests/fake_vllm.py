@@ -11,11 +11,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 class FakeServer(ThreadingHTTPServer):
-    """`stale_after`: loads that it heeds. `dies_after`: replies that it gives. `raw`: log-probs ignore temperature."""
+    """`stale_after`: loads that it heeds. `dies_after`: replies that it gives. `raw`: log-probs ignore temperature.
+
+    `overshoot`: tokens that it gives after a stop string, as when it takes several in a step.
+    """
 
     daemon_threads = True
     request_queue_size = 128
@@ -24,6 +27,7 @@ class FakeServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), Handler)
         self.url, self.folder = f"http://127.0.0.1:{self.server_port}", folder
         self.stale_after, self.dies_after, self.raw = stale_after, dies_after, raw
+        self.words, self.overshoot = AutoTokenizer.from_pretrained(folder), 0
         self.models = {"base": AutoModelForCausalLM.from_pretrained(folder)}
         self.latest, self.loaded, self.requests, self.lock = self.models["base"], [], [], threading.Lock()
 
@@ -55,8 +59,12 @@ class FakeServer(ThreadingHTTPServer):
         while len(ids) < most and not set(ids[-1:]) & set(how["stop_token_ids"]):
             logits = self.models[name or "base"](torch.tensor([prompt + ids])).logits[0, -1]
             scaled = (logits / (how["temperature"] or 1)).log_softmax(-1)
+            scaled = scaled.masked_fill(scaled.exp() < how["min_p"] * scaled.max().exp(), -torch.inf).log_softmax(-1)
             ids.append(int(scaled.exp().multinomial(1, generator=stream) if how["temperature"] else scaled.argmax()))
             logprobs.append(float((logits.log_softmax(-1) if self.raw else scaled)[ids[-1]]))
+            text = self.words.decode(ids[: -self.overshoot or None], skip_special_tokens=how["skip_special_tokens"])
+            if any(string in text for string in how["stop"]):
+                break
         return ids, logprobs
 
 

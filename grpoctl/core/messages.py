@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-PROMPT_KEYS = ("tools", "chat_template_kwargs")
+TEMPLATE_ARGS = "chat_template_kwargs"
+PROMPT_KEYS = ("tools", TEMPLATE_ARGS)
 """What concerns a whole prompt rides in the `extra` of its first message, so that it is stored with the episode."""
 
 IN_THOUGHT = "in_thought"
@@ -95,9 +96,14 @@ def opens_thought(prompt: str) -> bool:
     return prompt.rstrip().endswith(THINK)
 
 
-def unmarked(message: Mapping[str, Any]) -> dict[str, Any]:
-    """A message's dict without grpoctl's own marks, for a template, an endpoint or a user's function."""
-    return {key: value for key, value in message.items() if key not in (IN_THOUGHT, PREFILL)}
+def split_prefill(prompt: Sequence[Message]) -> tuple[Sequence[Message], str]:
+    """A prompt without its own prefill, and that prefill's text."""
+    return (prompt[:-1], prompt[-1].content) if prompt and prompt[-1].extra.get(PREFILL) else (prompt, "")
+
+
+def unmarked(message: Mapping[str, Any], *more: str) -> dict[str, Any]:
+    """A message's dict without grpoctl's own marks and the keys `more`, for a template, an endpoint or a function."""
+    return {key: value for key, value in message.items() if key not in (IN_THOUGHT, PREFILL, *more)}
 
 
 def with_system(prompt: Sequence[Message], system: str | None) -> list[Message]:

@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from ..core.seeds import content_id
+from ..core.settings import RolloutSettings
 from ..core.task import Task
 from ..inputs.plugins import parse_reward
 from ..registry.home import to_json
@@ -12,6 +14,14 @@ from ..rollout.endpoint import api_model
 
 Conditions = dict[str, object]
 JUDGING = ("mode", "combine", "weight", "rubric", "columns", "extra_body")
+PROMPTING = ("system", "chat_template_kwargs", "prefill", "stop")
+TRUNCATION = ("top_p", "top_k", "min_p")
+
+
+def rollout_of(run: Run) -> dict[str, Any]:
+    """A run's `rollout` settings. Those that its release did not have are at their defaults."""
+    rollout = RolloutSettings().model_dump() | run.settings["rollout"]
+    return {**rollout, "stop": sorted(set(rollout["stop"]))}
 
 
 def reward_conditions(run: Run) -> Conditions:
@@ -31,12 +41,12 @@ def reward_conditions(run: Run) -> Conditions:
 
 def sampling_conditions(run: Run) -> Conditions:
     """Of a `collect`, or of any other run's evaluation. What cannot matter, as top-p to greedy, is left out."""
-    rollout = run.settings["rollout"]
-    keys = ["max_turns"]
+    rollout = rollout_of(run)
+    keys = ["max_turns", "system", "stop"]
     if rollout["policy"] and not api_model(rollout["policy"]):
         return {key: rollout[key] for key in keys}
     temperature = run.settings["rollout" if run.played_as == "collect" else "eval"]["temperature"]
-    keys += ["max_new_tokens", "max_context", "ignore_eos", *(["top_p", "top_k"] if temperature else [])]
+    keys += ["max_new_tokens", "max_context", "ignore_eos", *PROMPTING, *(TRUNCATION if temperature else ())]
     return {"temperature": temperature, **{key: rollout[key] for key in keys}}
 
 

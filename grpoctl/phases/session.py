@@ -18,7 +18,7 @@ from ..registry.home import Home
 from ..registry.metrics import has_metric, record_metrics
 from ..registry.runs import Run, update_run
 from ..reporting.trackers import Trackers
-from ..rollout.api_policy import ApiPolicy
+from ..rollout.api_policy import NO_PREFILL, ApiPolicy
 from ..rollout.endpoint import Endpoint, api_model
 from ..rollout.engine import Engine
 from ..rollout.passes import Grading, Group, Pass
@@ -48,7 +48,17 @@ def open_chat(base: "Base", settings: RolloutSettings) -> "Chat":
     max_context = settings.max_context or base.context_limit
     if max_context > base.context_limit:
         raise UsageError(f"rollout.max_context is {max_context}, but {base.name} takes {base.context_limit} tokens.")
-    return Chat(base.tokenizer, base.stop_ids, max_context)
+    return Chat(base.tokenizer, base.stop_ids, max_context, settings)
+
+
+def _check_script(name: str, settings: RolloutSettings) -> None:
+    """Refuse, or say, what a policy or a teacher that gives only text cannot honour."""
+    if settings.prefill and api_model(settings.policy):
+        raise UsageError(f"{NO_PREFILL} Drop --prefill, or play with --model.")
+    if settings.prefill:
+        log.warning(f"{name} writes whole replies, so --prefill does not begin them.")
+    if settings.chat_template_kwargs and settings.policy and not api_model(name):
+        log.warning(f"{name} has no chat template, so --template-arg does not change what it sees.")
 
 
 class Session:
@@ -62,6 +72,8 @@ class Session:
         self._held = ExitStack()
         # Both are found now, so that a mistake in either shows before any weights load.
         player = None if run.kind == "rescore" else self.settings.rollout.policy or self.settings.teacher.policy
+        if player:
+            _check_script(player, self.settings.rollout)
         self._endpoint = self._open_endpoint(player)
         teacher = self.settings.teacher.policy
         self._teacher = self._script(teacher, self.settings.rollout.temperature) if teacher else None
@@ -180,7 +192,7 @@ class Session:
 
     def _script(self, name: str, temperature: float) -> Script:
         if self._endpoint:
-            return ApiPolicy(self._endpoint, self.settings.rollout, temperature)
+            return ApiPolicy(self._endpoint, self.settings.rollout, temperature, not self.settings.rollout.policy)
         return find_script(name, self.world.env_class)
 
     def _player(self, temperature: float) -> Model | Script:
@@ -188,7 +200,7 @@ class Session:
         if settings.policy:
             return self._script(settings.policy, temperature)
         stop_ids = frozenset() if settings.ignore_eos else self.chat.stop_ids
-        decoding = Decoding(temperature, settings.top_p, settings.top_k, stop_ids)
+        decoding = Decoding(temperature, settings.top_p, settings.top_k, stop_ids, settings.min_p, self.chat.stop)
         sampler = local_sampler(self._loaded()) if self.settings.sampler.kind == "local" else self._servers
         return Model(self.chat, sampler, decoding, settings.max_new_tokens)
 

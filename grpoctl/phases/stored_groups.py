@@ -8,7 +8,7 @@ from ..core.progress import log
 from ..core.task import Task
 from ..registry.episodes import EpisodeStore
 from ..registry.runs import Run, get_run
-from .conditions import changed_tasks, differences, reward_conditions
+from .conditions import PROMPTING, TRUNCATION, changed_tasks, differences, reward_conditions, rollout_of
 from .session import Session
 
 POLICY_INPUTS = ("the starting adapter", "the model's folder", "the chat template file")
@@ -36,10 +36,12 @@ def stored_groups(session: Session, tasks: list[Task]) -> tuple[list[list[Episod
         raise UsageError(
             f"Another policy played {source.name} ({different}). If that is meant, pass --allow-off-policy."
         )
-    sampling = source.settings["rollout"]
-    if source.settings["sampler"]["kind"] != "local" and (sampling["top_k"] or sampling["top_p"] != 1):
+    sampling = rollout_of(source)
+    truncated = sampling["top_k"] or sampling["top_p"] != 1 or sampling["min_p"]
+    if source.settings["sampler"]["kind"] != "local" and truncated:
         raise UsageError(
-            f"A server played {source.name} with top-p or top-k, so its log-probs give wrong ratios. Collect without."
+            f"A server played {source.name} with min-p, top-p or top-k, so its log-probs give wrong ratios. "
+            "Collect without."
         )
     wanted = {task.id for task in tasks}
     groups = [list(group) for _, group in groupby(EpisodeStore(session.home, source.name).read(), lambda e: e.group)]
@@ -53,9 +55,9 @@ def stored_groups(session: Session, tasks: list[Task]) -> tuple[list[list[Episod
 
 
 def _policy(run: Run) -> dict[str, object]:
-    model, rollout = run.settings["model"], run.settings["rollout"]
+    model, rollout = run.settings["model"], rollout_of(run)
     return {
         **{name: run.hashes.get(name) for name in POLICY_INPUTS},
         **{f"model.{key}": model[key] for key in ("name", "revision", "load_in_4bit")},
-        **{key: rollout[key] for key in ("temperature", "top_p", "top_k")},
+        **{key: rollout[key] for key in ("temperature", *TRUNCATION, *PROMPTING)},
     }

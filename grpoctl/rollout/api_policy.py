@@ -5,27 +5,41 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..core.env import Env
-from ..core.messages import Message
+from ..core.errors import UsageError
+from ..core.messages import PREFILL, PROMPT_KEYS, TEMPLATE_ARGS, Message, unmarked
 from ..core.settings import RolloutSettings
 from .endpoint import ContextOverflow, Endpoint
 from .players import Reply
 from .tools import read_plain, tools_of
 
+NO_PREFILL = "An openai: endpoint cannot continue a reply, so it takes no prefill."
+
 
 class ApiPolicy:
-    def __init__(self, endpoint: Endpoint, settings: RolloutSettings, temperature: float) -> None:
-        self._endpoint = endpoint
+    """A `teacher` is sent no template arguments, which are for the template of the model that learns."""
+
+    def __init__(
+        self, endpoint: Endpoint, settings: RolloutSettings, temperature: float, teacher: bool = False
+    ) -> None:
+        self._endpoint, self._teacher, self._arguments = endpoint, teacher, settings.chat_template_kwargs
         self._sampling = {
             "temperature": temperature,
             "top_p": settings.top_p,
-            "top_k": settings.top_k or None,  # OpenAI itself has no such field.
             "max_completion_tokens": settings.max_new_tokens,
+            "stop": settings.stop or None,
+            # OpenAI itself has neither of these fields, nor template arguments.
+            "top_k": settings.top_k or None,
+            "min_p": settings.min_p or None,
         }
 
     def __call__(self, env: Env, messages: Sequence[Message]) -> Reply | None:
+        if messages[-1].extra.get(PREFILL):
+            raise UsageError(f"{NO_PREFILL} End each prompt with a user's message, or play it with --model.")
         tools = list(tools_of(messages))
+        arguments = {} if self._teacher else {**self._arguments, **(messages[0].extra.get(TEMPLATE_ARGS) or {})}
+        fields = {"tools": tools or None, TEMPLATE_ARGS: arguments or None, **self._sampling}
         try:
-            choice = self._endpoint.chat(_conversation(messages, bool(tools)), tools=tools or None, **self._sampling)
+            choice = self._endpoint.chat(_conversation(messages, bool(tools)), **fields)
         except ContextOverflow:
             return None
         message = choice["message"]
@@ -46,7 +60,7 @@ def _conversation(messages: Sequence[Message], tools: bool) -> list[dict[str, An
     sent: list[dict[str, Any]] = []
     unanswered: list[str] = []
     for place, message in enumerate(messages):
-        entry = {key: value for key, value in message.to_dict().items() if key != "tools"}
+        entry = unmarked(message.to_dict(), *PROMPT_KEYS)
         if message.role == "assistant" and tools:
             parsed = read_plain(message.content)
             calls = [call["function"] for call in parsed.extra["tool_calls"]]

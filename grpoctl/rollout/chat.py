@@ -2,78 +2,138 @@
 
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import TemplateSyntaxError
 
 from ..core.errors import UsageError
-from ..core.messages import Message
-from .tools import ToolFormat, Tools
+from ..core.messages import IN_THOUGHT, TEMPLATE_ARGS, THINK, Message, opens_thought, split_prefill, unmarked
+from ..core.settings import RolloutSettings
+from .sampler import StopStrings, cut_at
+from .template_arguments import TemplateArguments
+from .tools import ToolFormat, Tools, after_opening
 
 # Noncharacters, which stand in for text while it passes through the template.
 REPLY = "\ufdd0"
 MARKER = "\ufdd1"
 
+# Text of more characters is tokenized only until it is past the context, by more tokens than cutting it could add.
+LONG_TEXT, MARGIN = 1 << 16, 256
+
+
+@dataclass(frozen=True)
+class Cue:
+    """What asks for a reply: the template's `text`, the `prefill` after it, and the `ids` that both add."""
+
+    ids: list[int]
+    text: str
+    prefill: str
+    arguments: Mapping[str, Any]
+
 
 class Chat:
-    """A tokenizer with its chat template. Safe to use from several threads."""
+    """A tokenizer with its chat template, and a run's settings for it. Safe to use from several threads.
 
-    def __init__(self, tokenizer: Any, stop_ids: frozenset[int], max_context: int) -> None:
+    The ids of a text that is far too long are only its start, which is itself longer than `max_context`.
+    """
+
+    def __init__(
+        self, tokenizer: Any, stop_ids: frozenset[int], max_context: int, settings: RolloutSettings | None = None
+    ) -> None:
         self.tokenizer = tokenizer
         self.max_context = max_context
+        self._settings = settings = settings or RolloutSettings()
+        self.stop = StopStrings(tuple(settings.stop), self._decode) if settings.stop else None
         self._lock = threading.Lock()
         self._tools = ToolFormat(tokenizer)
+        self._arguments = TemplateArguments(tokenizer, settings.chat_template_kwargs)
         self._special = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
         longest_first = sorted(self._special, key=len, reverse=True)
         self._markers = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        try:
-            self._closing = self._encode(self._after_reply([], ask=False))
-        except TemplateError as error:
-            raise UsageError(f"The chat template does not render: {error}") from error
+        self._closing = self._encode(self._after_reply([], settings.chat_template_kwargs, ask=False))
         # A base model's configuration often lacks the token with which its template ends a turn.
         special = [id_ for id_ in self._closing if id_ in self._special.values()]
         self.stop_ids = stop_ids.union(special[:1]) if stop_ids.isdisjoint(self._closing) else stop_ids
+        if settings.system:
+            self._check_system()
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The ids that open a context and ask for a reply."""
-        return self._encode(self._render(messages))
+        return self.opening(messages).ids
+
+    def length(self, messages: Sequence[Message]) -> int:
+        """A prompt's tokens. The count is exact if it fits, and may be too low if it is far past the context."""
+        return len(self.prompt(messages))
 
     def fits(self, messages: Sequence[Message]) -> bool:
         """Whether the prompt leaves room for a reply."""
-        try:
-            text = self._render(messages)
-        except TemplateError as error:
-            raise UsageError(
-                f"The chat template refuses a prompt with the roles {', '.join(m.role for m in messages)}: {error}\n"
-                "Change the prompt, or give another template with --chat-template FILE."
-            ) from error
+        shown, own = split_prefill(messages)
+        text = self._render(shown, self._arguments_of(shown)) + (own or self._settings.prefill or "")
         # No token is shorter than a byte, so most prompts need no tokenizing.
-        return len(text.encode()) < self.max_context // 2 or len(self._encode(text)) < self.max_context
+        return len(text.encode(errors="replace")) < self.max_context // 2 or self.length(messages) < self.max_context
 
-    def continuation(self, reply_ids: Sequence[int], messages: Sequence[Message]) -> list[int]:
-        """The ids that close a reply, if it did not close itself, show `messages`, and ask for the next reply."""
-        ids = self._encode(self._after_reply(messages))
+    def opening(self, messages: Sequence[Message], prefill: bool = True) -> Cue:
+        """Open a context with a prompt. The prompt's own prefill stands above the run's."""
+        shown, own = split_prefill(messages)
+        arguments = self._arguments_of(shown)
+        return self._cue(self._render(shown, arguments), own, arguments, prefill)
+
+    def continuation(
+        self, reply_ids: Sequence[int], messages: Sequence[Message], last: Cue | None = None, prefill: bool = True
+    ) -> Cue:
+        """Close the reply to `last`, if it did not close itself, show `messages`, and ask for the next reply."""
+        shown, own = split_prefill(messages)
+        arguments = last.arguments if last else self._settings.chat_template_kwargs
+        cue = self._cue(self._after_reply(shown, arguments), own, arguments, prefill)
         ending = self._ending(reply_ids)
-        return ids[len(ending) :] if ids[: len(ending)] == ending else ids
+        return replace(cue, ids=cue.ids[len(ending) :]) if cue.ids[: len(ending)] == ending else cue
+
+    def reply(self, cue: Cue, reply_ids: Sequence[int]) -> Message:
+        """What was sampled after `cue`, from the prefill on and up to any stop string."""
+        # Some tokenizers drop the space that begins a text, so a prefill's last ids are decoded with what follows.
+        lead = cue.ids[-8:] if cue.prefill else []
+        text = self.text([*lead, *reply_ids]).removeprefix(self._decode(lead))
+        content = cue.prefill + cut_at(text, self._settings.stop)
+        return Message("assistant", content, {IN_THOUGHT: True} if opens_thought(cue.text) else {})
 
     def text(self, reply_ids: Sequence[int]) -> str:
         if ending := self._ending(reply_ids):
             reply_ids = reply_ids[: -len(ending) if list(reply_ids[-len(ending) :]) == ending else -1]
-        with self._lock:
-            return str(self.tokenizer.decode(list(reply_ids), clean_up_tokenization_spaces=False))
+        return self._decode(reply_ids)
 
-    def parsed(self, reply_ids: Sequence[int], tools: Tools) -> Message:
+    def parsed(self, cue: Cue, reply_ids: Sequence[int], tools: Tools) -> Message:
         """A reply with its tool calls set apart."""
-        text = self.text(reply_ids)
+        reply = self.reply(cue, reply_ids)
+        if reply.content != self.text(reply_ids):
+            reply_ids = self._encode(reply.content) + self._ending(reply_ids)
         with self._lock:
-            return self._tools.read(reply_ids, text, tools)
+            return self._tools.read(reply_ids, reply, tools, cue.arguments)
 
-    def respelled(self, text: str) -> list[int]:
-        """The ids of a script's reply, with its tool calls as this model writes them."""
+    def written(self, text: str, tools: bool) -> list[int]:
+        """The ids of a reply that is only text. With `tools`, its calls are spelled as this model writes them."""
+        if not tools:
+            return self.ids(text, add_special_tokens=False, split_special_tokens=True)
         with self._lock:
             text = self._tools.respelled(self._disarm(text))
         return self._encode(text)
+
+    def ids(self, text: str, **options: bool) -> list[int]:
+        """The tokenizer's `encode`, at a cost that the context bounds."""
+        return self._bounded(lambda part: self.tokenizer.encode(part, verbose=False, **options), text)
+
+    def _check_system(self) -> None:
+        if REPLY not in self._render([Message("system", REPLY), Message("user", "?")], self._arguments_of([])):
+            raise UsageError("The chat template leaves out system messages. Drop --system, or use --chat-template.")
+
+    def _cue(self, text: str, own: str, arguments: Mapping[str, Any], prefilled: bool) -> Cue:
+        prefill = (own or self._settings.prefill or "").encode(errors="replace").decode() if prefilled else ""
+        prefill = after_opening(prefill, text) if prefill.startswith(THINK) else prefill
+        return Cue(self._encode(text + prefill), text, prefill, arguments)
+
+    def _arguments_of(self, prompt: Sequence[Message]) -> dict[str, Any]:
+        return self._arguments.under(self._disarm(prompt[0].extra.get(TEMPLATE_ARGS)) if prompt else None)
 
     def _ending(self, reply_ids: Sequence[int]) -> list[int]:
         """The stop token that ends a reply, after whatever the template puts before it. Empty: it was cut off."""
@@ -81,20 +141,35 @@ class Chat:
             return []
         return self._closing[: self._closing.index(stop) + 1] if stop in self._closing else [stop]
 
-    def _after_reply(self, messages: Sequence[Message], ask: bool = True) -> str:
-        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": REPLY}]
-        _, found, after = self._render(messages, before, ask).partition(REPLY)
+    def _after_reply(self, messages: Sequence[Message], arguments: Mapping[str, Any], ask: bool = True) -> str:
+        before = [Message("user", "?"), Message("assistant", REPLY)]
+        _, found, after = self._render([*before, *messages], arguments, ask).partition(REPLY)
         if not found:
             raise UsageError("The chat template drops the assistant's replies. Give another with --chat-template FILE.")
         return after
 
-    def _render(self, messages: Sequence[Message], before: Sequence[dict[str, str]] = (), ask: bool = True) -> str:
-        shown = [self._disarm(message.to_dict()) for message in messages]
-        with self._lock:
-            shown, tools = self._tools.adapted([*before, *shown])
-            return str(
-                self.tokenizer.apply_chat_template(shown, tools=tools, tokenize=False, add_generation_prompt=ask)
-            )
+    def _render(self, messages: Sequence[Message], arguments: Mapping[str, Any], ask: bool = True) -> str:
+        shown = [self._disarm(unmarked(message.to_dict(), TEMPLATE_ARGS)) for message in messages]
+        try:
+            with self._lock:
+                shown, tools = self._tools.adapted(shown)
+                options = {"tools": tools, "tokenize": False, "add_generation_prompt": ask}
+                return str(self.tokenizer.apply_chat_template(shown, **options, **arguments))
+        except TemplateSyntaxError as error:
+            raise UsageError(f"The chat template does not render: {error}") from error
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise UsageError(self._refusal(messages, arguments, error)) from error
+
+    def _refusal(self, messages: Sequence[Message], arguments: Mapping[str, Any], error: Exception) -> str:
+        roles = [message.role for message in messages]
+        cure = "Change the prompt"
+        if "system" in roles:
+            cure = "Drop --system" if self._settings.system else "Move the system message's text into the user's"
+        given = f" and the arguments {', '.join(arguments)}" if arguments else ""
+        return (
+            f"The chat template refuses a prompt with the roles {', '.join(roles):.200}{given}: {error}\n"
+            f"{cure}, or give another template with --chat-template FILE."
+        )
 
     def _disarm(self, value: Any) -> Any:
         """Break up special tokens anywhere in a message, so that they cannot be taken for the template's own."""
@@ -107,17 +182,29 @@ class Chat:
         text = value.encode(errors="replace").decode()  # Tokenizers reject lone surrogates.
         return self._markers.sub(lambda match: match[0][0] + MARKER + match[0][1:], text)
 
-    def _encode(self, text: str) -> list[int]:
+    def _decode(self, ids: Sequence[int]) -> str:
         with self._lock:
-            if MARKER not in text:
-                return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
-            ids: list[int] = []
-            for index, piece in enumerate(self._markers.split(text)):
-                if index % 2:
-                    ids.append(self._special[piece])
-                else:
-                    plain = piece.replace(MARKER, "")
-                    ids += self.tokenizer.encode(
-                        plain, add_special_tokens=False, split_special_tokens=True, verbose=False
-                    )
-            return ids
+            return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def _encode(self, text: str) -> list[int]:
+        return self._bounded(self._encode_disarmed, text)
+
+    def _bounded(self, encode: Callable[[str], Sequence[int]], text: str) -> list[int]:
+        """Tokenizing takes some 200 bytes of memory for each character."""
+        size = LONG_TEXT
+        with self._lock:
+            while len(ids := encode(text[:size])) <= self.max_context + MARGIN and size < len(text):
+                size *= 2
+        return list(ids)
+
+    def _encode_disarmed(self, text: str) -> list[int]:
+        if MARKER not in text:
+            return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        ids: list[int] = []
+        for index, piece in enumerate(self._markers.split(text)):
+            if index % 2:
+                ids.append(self._special[piece])
+            else:
+                plain = piece.replace(MARKER, "")
+                ids += self.tokenizer.encode(plain, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        return ids

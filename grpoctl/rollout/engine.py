@@ -95,9 +95,9 @@ class Engine:
 
     def _player(self, seat: Seat, env: Env) -> Player:
         if self._teacher and seat.play.blank.teacher:
-            return ScriptedPlayer(partial(seat.play.call, self._teacher, env))
+            return ScriptedPlayer(partial(seat.play.call, self._teacher, env), self._limits.stop)
         if not isinstance(self._policy, Model):
-            return ScriptedPlayer(partial(seat.play.call, self._policy, env))
+            return ScriptedPlayer(partial(seat.play.call, self._policy, env), self._limits.stop)
 
         def sample(request: Request) -> None:
             self._events.put((seat, request))

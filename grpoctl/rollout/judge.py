@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..core.episode import Episode
 from ..core.errors import UsageError, unknown
-from ..core.messages import Message, unmarked
+from ..core.messages import Message, split_prefill, unmarked
 from ..core.seeds import content_id, derive_seed
 from ..core.settings import JudgeSettings
 from ..core.task import Task
@@ -90,7 +90,8 @@ class Judge:
     def _verdict(self, episodes: Sequence[Episode], retries: int) -> Verdict:
         """Equal attempts are shown once, so they get equal scores."""
         first = episodes[0]
-        task: dict[str, Any] = {"prompt": [message.to_dict() for message in first.messages[: first.prompt_messages]]}
+        prompt, _ = split_prefill(first.messages[: first.prompt_messages])  # Each attempt begins with it.
+        task: dict[str, Any] = {"prompt": [unmarked(message.to_dict()) for message in prompt]}
         if self._settings.columns:
             task["reference"] = {column: first.task.data.get(column) for column in self._settings.columns}
         attempts = {content_id(attempt): attempt for attempt in map(_attempt, episodes)}

@@ -30,6 +30,12 @@ def pick_tokens(logits: Tensor, rows: Sequence[int], requests: Sequence[Request]
 
 
 def _truncated(probs: Tensor, decoding: Decoding) -> Tensor:
+    """Top-k, then top-p, then min-p, as in transformers."""
+    probs = _top(probs, decoding)
+    return probs * (probs >= decoding.min_p * probs.amax(-1, keepdim=True)) if decoding.min_p else probs
+
+
+def _top(probs: Tensor, decoding: Decoding) -> Tensor:
     if decoding.top_p == 1 and not decoding.top_k:
         return probs
     top = probs.topk(min(decoding.top_k or WIDTH, probs.shape[-1]))

@@ -92,7 +92,7 @@ class Play:
             if (reply := player.reply(shown, restart)) is None:
                 outcome = "max_tokens"
                 break
-            self._messages.append(Message("assistant", reply.text))
+            self._messages.append(Message("assistant", reply.text, reply.extra))
             self._turns += [reply.turn] if reply.turn else []
             heard = reply.parsed or (read_plain(reply.text) if env.tools else self._messages[-1])
             step = self._take(self.call(env.step, heard), "step()", env.tools)

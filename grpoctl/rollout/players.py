@@ -1,20 +1,20 @@
 """Who replies in an episode: a model, with its token bookkeeping, or a script."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..core.env import Env
 from ..core.episode import Turn
 from ..core.errors import UsageError, unknown
-from ..core.messages import Message
+from ..core.messages import Message, split_prefill, unmarked
 from ..core.seeds import derive_seed
 from ..inputs.plugins import find_function
-from .sampler import Decoding, Request, Sampler
+from .sampler import Decoding, Request, Sampler, cut_at
 from .tools import Tools, tools_of
 
 if TYPE_CHECKING:
-    from .chat import Chat
+    from .chat import Chat, Cue
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Reply:
     turn: Turn | None = None
     cut_off: bool = False
     parsed: Message | None = None  # With its tool calls set apart, by a player that has its own format for them.
+    extra: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Player(Protocol):
@@ -53,13 +54,14 @@ class ModelPlayer:
         self._context: list[int] = []
         self._turns = 0
         self._tools: Tools = ()
+        self._cue: Cue | None = None
 
     def reply(self, shown: Sequence[Message], restart: bool) -> Reply | None:
         chat = self._model.chat
         if restart:
             self._stream, self._context, self._tools = object(), [], tools_of(shown)
-        added = chat.prompt(shown) if restart else chat.continuation(self._context, shown)
-        self._context += added
+        self._cue = cue = chat.opening(shown) if restart else chat.continuation(self._context, shown, self._cue)
+        self._context += cue.ids
         room = min(self._model.max_new_tokens, chat.max_context - len(self._context))
         if room < 1:
             return None
@@ -68,21 +70,27 @@ class ModelPlayer:
         request = Request(self._stream, tuple(self._context), room, seed, self._model.decoding)
         self._sample(request)
         self._context += request.ids
-        turn = Turn(tuple(added), tuple(request.ids), tuple(request.logprobs), restart)
-        parsed = chat.parsed(request.ids, self._tools) if self._tools else None
-        return Reply(chat.text(request.ids), turn, request.ids[-1] not in request.decoding.stop_ids, parsed)
+        turn = Turn(tuple(cue.ids), tuple(request.ids), tuple(request.logprobs), restart)
+        parsed = chat.parsed(cue, request.ids, self._tools) if self._tools else None
+        message = chat.reply(cue, request.ids)
+        return Reply(message.content, turn, not request.stopped, parsed, message.extra)
 
 
 class ScriptedPlayer:
-    def __init__(self, script: Callable[[Sequence[Message]], Reply | None]) -> None:
-        self._script = script
+    """A script sees a prompt's own prefill as the last message, and may go on from it or write the whole reply."""
+
+    def __init__(self, script: Callable[[Sequence[Message]], Reply | None], stop: Sequence[str] = ()) -> None:
+        self._script, self._stop = script, stop
         self._context: list[Message] = []
 
     def reply(self, shown: Sequence[Message], restart: bool) -> Reply | None:
         self._context = [*([] if restart else self._context), *shown]
-        if reply := self._script(self._context):
-            self._context.append(Message("assistant", reply.text))
-        return reply
+        if (reply := self._script(self._context)) is None:
+            return None
+        before, prefill = split_prefill(self._context)
+        text = prefill + cut_at(reply.text.removeprefix(prefill), self._stop)
+        self._context = [*before, Message("assistant", text)]
+        return replace(reply, text=text)
 
 
 def find_script(name: str, env_class: type[Env]) -> Script:
@@ -95,7 +103,7 @@ def find_script(name: str, env_class: type[Env]) -> Script:
     if name not in known and ".py" not in name:
         raise unknown("policy", name, [*known, "expert", "FILE.py:FUNCTION", "openai:MODEL"])
     function = known.get(name) or find_function(name)
-    return lambda _, messages: _said(function([message.to_dict() for message in messages]))
+    return lambda _, messages: _said(function([unmarked(message.to_dict()) for message in messages]))
 
 
 def _said(text: object) -> Reply:

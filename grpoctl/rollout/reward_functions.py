@@ -8,6 +8,7 @@ from typing import Any, Self
 from ..core.env import Context, Task
 from ..core.episode import Episode
 from ..core.errors import UsageError, unknown
+from ..core.messages import unmarked
 from ..core.settings import RewardSettings
 from ..inputs.plugins import RewardSpec, parse_reward
 from .reward_call import SUPPLIED, Needs, Request, Score
@@ -135,7 +136,11 @@ def _wanted(columns: dict[str, Any], needs: Needs) -> dict[str, Any]:
 
 def _prompt(episode: Episode) -> Any:
     prompt = episode.task.data.get("prompt")
-    return prompt if isinstance(prompt, str) else [m.to_dict() for m in episode.messages[: episode.prompt_messages]]
+    return (
+        prompt
+        if isinstance(prompt, str)
+        else [unmarked(m.to_dict()) for m in episode.messages[: episode.prompt_messages]]
+    )
 
 
 def _graded(episode: Episode, specs: Sequence[RewardSpec], scores: Sequence[Score]) -> Episode:

@@ -67,7 +67,10 @@ class ServerSampler:
             elif isinstance(reply, Exception):
                 raise reply
             else:
-                request.ids, request.logprobs = reply
+                for token, logprob in zip(*reply, strict=True):
+                    if not request.finished:  # A server that takes several tokens in a step runs past a stop string.
+                        request.ids.append(token)
+                        request.logprobs.append(logprob)
                 return [request]
         return []
 

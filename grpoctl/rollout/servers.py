@@ -71,17 +71,20 @@ class Server:
 
 
 def _sampling(request: Request) -> dict[str, Any]:
-    """What is left out comes from the model's generation config. Only our own stop ids end a reply."""
+    """What is left out comes from the model's generation config. Only our own stop ids and strings end a reply."""
     decoding = request.decoding
     return {
         "temperature": decoding.temperature,
         "top_p": decoding.top_p,
         "top_k": decoding.top_k or -1,
-        "min_p": 0.0,
+        "min_p": decoding.min_p,
         "repetition_penalty": 1.0,
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
         "stop_token_ids": sorted(decoding.stop_ids),
+        "stop": list(decoding.stop.strings) if decoding.stop else [],
+        "skip_special_tokens": False,  # A stop string may hold one.
+        "spaces_between_special_tokens": False,
     }
 
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ..core.messages import Message
+from ..core.messages import END_THINK, THINK, Message, opens_thought, tagged
 
 Tools = Sequence[Mapping[str, Any]]
 Json = dict[str, Any]
@@ -55,6 +55,15 @@ def read_plain(text: str) -> Message:
     return Message("assistant", text, {"tool_calls": [call for _, call in found]})
 
 
+def after_opening(reply: str, cue: str) -> str:
+    """A whole reply, as it goes on after the template's `cue`. Some templates open the thinking block themselves."""
+    if not opens_thought(cue):
+        return reply
+    if reply.lstrip().startswith(THINK):
+        return reply.lstrip().removeprefix(THINK).removeprefix(cue.rpartition(THINK)[2])
+    return reply if Message("assistant", reply).text != reply else END_THINK + reply
+
+
 class ToolFormat:
     """How one tokenizer's template takes tools. The caller holds the tokenizer's lock."""
 
@@ -75,15 +84,21 @@ class ToolFormat:
             messages[0]["content"] = f"{listed}\n{messages[0]['content']}"
         return _results_as_user(messages), None
 
-    def read(self, ids: Sequence[int], text: str, tools: Tools) -> Message:
-        text = "<think>" * self._opens_thought + text
-        return self._read_native(ids, text, tools) if self._native else read_plain(text)
+    def read(self, ids: Sequence[int], reply: Message, tools: Tools, arguments: Mapping[str, Any]) -> Message:
+        if self._native and reply.text:
+            read = self._read_native(
+                ids, tagged(reply), tools, self._render([_QUESTION], ask=True, arguments=arguments)
+            )
+            if read.extra["tool_calls"] or not reply.thought:
+                return read
+            return Message("assistant", tagged(reply), read.extra)  # A parser that gives up loses the opening tag.
+        return read_plain(tagged(reply))
 
     def respelled(self, text: str) -> str:
         """A reply in the plain format, as this model would write it."""
         for match, call in reversed(_plain_calls(text) if self._native else []):
             text = text[: match.start()] + (self._spelling(call) or match[0]) + text[match.end() :]
-        return self._after_opening(text)
+        return text
 
     @cached_property
     def _native(self) -> bool:
@@ -98,8 +113,9 @@ class ToolFormat:
             text = self._spelling(_PROBE_CALL)
         except (TemplateError, TypeError):
             return False
-        ids = self._tokenizer.encode(self._after_opening(text) + self._around_reply[1], add_special_tokens=False)
-        calls = self._read_native(ids, text, [_PROBE_TOOL]).extra["tool_calls"]
+        cue = self._render([_QUESTION], ask=True)
+        ids = self._tokenizer.encode(after_opening(text, cue) + self._around_reply[1], add_special_tokens=False)
+        calls = self._read_native(ids, text, [_PROBE_TOOL], cue).extra["tool_calls"]
         return [call["function"] for call in calls] == [_PROBE_CALL["function"]]
 
     @cached_property
@@ -119,32 +135,19 @@ class ToolFormat:
         except ValueError:
             return None
 
-    @cached_property
-    def _opening(self) -> list[int]:
-        return list(self._tokenizer.encode(self._render([_QUESTION], ask=True), add_special_tokens=False))
-
-    @cached_property
-    def _opens_thought(self) -> bool:
-        return self._render([_QUESTION], ask=True).rstrip().endswith("<think>")
-
-    def _after_opening(self, text: str) -> str:
-        """Some templates write a reply's `<think>` themselves."""
-        if not self._opens_thought or ("</think>" in text and not text.startswith("<think>")):
-            return text
-        return text.removeprefix("<think>") if text.startswith("<think>") else f"</think>{text}"
-
-    def _read_native(self, ids: Sequence[int], text: str, tools: Tools) -> Message:
+    def _read_native(self, ids: Sequence[int], text: str, tools: Tools, cue: str) -> Message:
         from trl.chat_template_utils import parse_response
 
         if self._parser is None:
             return read_plain(text)
         schemas = {"tools": list(tools)} if "tools" in inspect.signature(parse_response).parameters else {}  # Not 1.15.
+        prefix = self._tokenizer.encode(cue, add_special_tokens=False)
         try:
-            parsed = parse_response(self._parser, list(ids), prefix=self._opening, **schemas)
+            parsed = parse_response(self._parser, list(ids), prefix=prefix, **schemas)
         except RecursionError:
             parsed = {"content": text}
         thought = parsed.get("reasoning_content") or parsed.get("thinking")
-        content = (f"<think>{thought}</think>" if thought else "") + parsed["content"]
+        content = (THINK + thought + END_THINK if thought else "") + parsed["content"]
         return Message("assistant", content, {"tool_calls": parsed.get("tool_calls") or []})
 
     def _spelling(self, call: Json) -> str:
@@ -154,18 +157,23 @@ class ToolFormat:
         framed = text.startswith(before) and text.endswith(after)
         return text[len(before) : len(text) - len(after)].strip() if framed else ""
 
-    def _render(self, messages: list[Json], tools: Tools | None = None, ask: bool = False) -> str:
-        return str(
-            self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=ask)
-        )
+    def _render(
+        self,
+        messages: list[Json],
+        tools: Tools | None = None,
+        ask: bool = False,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> str:
+        options = {"tools": tools, "tokenize": False, "add_generation_prompt": ask, **(arguments or {})}
+        return str(self._tokenizer.apply_chat_template(messages, **options))
 
 
 def _plain_calls(text: str) -> list[tuple[re.Match[str], Json]]:
     """A call inside a thinking block is only a thought."""
-    thinking = text.lstrip().startswith("<think>")
-    start = text.find("</think>") if thinking else 0
+    said = Message("assistant", text).text
+    start = text.rfind(said)
     found = []
-    for match in _CALL.finditer(text, start) if start >= 0 else ():
+    for match in _CALL.finditer(text, start, start + len(said)):
         try:
             call = json.loads(match[1])
         except (ValueError, RecursionError):

@@ -211,7 +211,7 @@ def test_with_a_kl_term_tied_groups_still_pull_towards_the_start(policy):
 @pytest.mark.parametrize("architecture", ["llama", "sliding", "hybrid"])
 def test_an_update_on_sampled_episodes_is_the_stock_policy_gradient_with_ratios_of_1(tiny_models, architecture):
     policy = load(tiny_models(architecture))
-    group = play(talk(2), local(policy, temperature=0.8, top_p=0.9, top_k=40), blanks(samples=3))
+    group = play(talk(2), local(policy, temperature=0.8, top_p=0.9, top_k=40, min_p=0.3), blanks(samples=3))
     group = [replace(member, reward=reward) for member, reward in zip(group, [3, 0, 0], strict=True)]
     model, weights = stock(policy)
     terms = [a * stock_logprobs(model, e.contexts(), 0.8) for a, e in zip([2, -1, -1], group, strict=True)]

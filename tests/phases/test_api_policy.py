@@ -75,3 +75,11 @@ def test_keys_are_neither_stored_nor_shown(cli, server, monkeypatch):
     monkeypatch.delenv("OPENAI_BASE_URL")
     monkeypatch.setattr("openai.OpenAI", None)  # No client may be made for the default host.
     assert "needs a key in $OPENAI_API_KEY" in cli("collect", *API, status=2).output
+
+
+def test_an_api_model_is_sent_the_prompting_that_it_can_honour(cli, server):
+    options = ["--seeds", "0", "--stop", "lo", "--template-arg", "enable_thinking=false", "--set", "rollout.min_p=0.1"]
+    cli("collect", *API, *options)
+    wanted = {"stop": ["lo"], "min_p": 0.1, "chat_template_kwargs": {"enable_thinking": False}}
+    assert wanted.items() <= server.requests[0].items()
+    assert "Drop --prefill" in cli("collect", *API, "--seeds", "0", "--prefill", "{", status=2).output

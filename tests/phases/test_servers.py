@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,6 +13,8 @@ import psutil
 import pytest
 
 from grpoctl.core.settings import ModelSettings, SamplerSettings
+from grpoctl.registry.episodes import EpisodeStore
+from grpoctl.registry.home import open_home
 from grpoctl.rollout.vllm_process import arguments
 
 QUICK = ["--num-generations", 3, "--groups-per-step", 2, "--steps", 3, "--learning-rate", 0.003, "--temperature", 0.8]
@@ -137,3 +140,18 @@ def test_max_gap_is_what_a_server_is_held_to(cli, letters, serve):
     options = ["eval", *letters, "--seeds", "0", "--server", serve(raw=True).url]
     cli(*options, status=1)
     cli(*options, "--set", "sampler.max_gap=9")
+
+
+@pytest.mark.parametrize(("kind", "overshoot"), [("vllm", 0), ("sglang", 2)])
+def test_a_server_stops_at_a_stop_string_and_takes_min_p(cli, letters, serve, kind, overshoot):
+    server = serve()
+    server.overshoot = overshoot
+    stops = [word for letter in "abcdefghijklmnopqrstuvwxyz" for word in ("--stop", letter)]
+    options = [*letters, *stops, "--set", "rollout.min_p=0.01"]
+    cli("collect", *options, "--max-new-tokens", 99, "--seeds", "0", "--sampler", kind, "--server", server.url)
+    assert (server.requests[-1]["min_p"], server.requests[-1]["stop"]) == (0.01, stops[1::2])
+    assert "min-p" in cli("train", *options, "--from-run", "run1", status=2).output
+    with open_home() as home:
+        episodes = list(EpisodeStore(home, "run1").read())
+    assert {(episode.outcome, episode.reward) for episode in episodes} == {("finished", 0)}
+    assert not re.search("[a-z]", "".join(server.words.decode(e.turns[0].reply_ids[:-1]) for e in episodes))

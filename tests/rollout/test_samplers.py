@@ -17,7 +17,7 @@ from rollout.rig import (
     tokens,
 )
 from scipy.stats import chisquare
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from grpoctl.core.errors import RunError
 from grpoctl.models.logprobs import chosen_logprobs
@@ -129,14 +129,24 @@ def pick(logits, count=1, **decoding):
 
 @pytest.mark.parametrize(
     "decoding",
-    [{}, {"temperature": 0.6}, {"top_p": 0.5}, {"top_p": 0.97}, {"top_k": 30}, {"top_k": 30, "top_p": 0.7}],
+    [
+        {},
+        {"temperature": 0.6},
+        {"top_p": 0.5},
+        {"top_p": 0.97},
+        {"top_k": 30},
+        {"top_k": 30, "top_p": 0.7},
+        {"min_p": 0.2, "temperature": 0.6},
+        {"min_p": 0.2, "top_p": 0.5},
+    ],
     ids=str,
 )
 def test_tokens_follow_the_distribution_that_transformers_would_sample(decoding):
     logits = torch.randn(700, generator=torch.Generator().manual_seed(0))  # Several blocks, the last one partial.
     scores = logits[None].double() / decoding.get("temperature", 1)
     scores = TopKLogitsWarper(decoding.get("top_k", 700))(None, scores)
-    expected = 8000 * TopPLogitsWarper(decoding.get("top_p", 1.0))(None, scores).softmax(-1)[0]
+    scores = TopPLogitsWarper(decoding.get("top_p", 1.0))(None, scores)
+    expected = 8000 * MinPLogitsWarper(decoding.get("min_p", 0.0))(None, scores).softmax(-1)[0]
     counts = Counter(request.ids[0] for request in pick(logits, 8000, **decoding))
     assert counts.keys() <= set(expected.nonzero().flatten().tolist())
     observed = torch.tensor([counts[token] for token in range(700)], dtype=torch.float64)
@@ -154,7 +164,7 @@ def test_the_tokens_of_one_reply_are_drawn_independently():
     assert chisquare(list(pairs.values())).pvalue > 0.001
 
 
-@pytest.mark.parametrize("truncation", [{}, {"top_k": 2}, {"top_p": 0.5}])
+@pytest.mark.parametrize("truncation", [{}, {"top_k": 2}, {"top_p": 0.5}, {"min_p": 0.3}])
 def test_sampler_and_learner_take_logprobs_at_the_temperature_before_any_truncation(truncation):
     logits = torch.tensor([2.0, 1.0, 0.0])
     top = next(request for request in pick(logits, 5, temperature=0.5, **truncation) if request.ids == [0])

@@ -76,7 +76,7 @@ def test_a_model_is_shown_its_own_format_and_a_warm_start_gets_the_very_same_tok
     last = "</think>5" if name == "qwen3_5_think" else "5"
     sampled = play(env, model_writing(chat, written, last))
     assert env.heard[0] == Message("assistant", "<think>Add.</think>", {"tool_calls": PARSED})
-    assert sampled.messages[1] == Message("assistant", written)
+    assert sampled.messages[1] == Message("assistant", written, {"in_thought": True} if name == "qwen3_5_think" else {})
     assert listed in chat.tokenizer.decode(sampled.turns[0].prompt_ids)
     assert result in chat.tokenizer.decode(sampled.turns[1].prompt_ids)
 
@@ -96,7 +96,7 @@ def test_the_tools_are_shown_again_after_a_restart():
 @pytest.mark.parametrize("inside", ['{"name": "add"', "[1]", '{"name": 3}', "[" * 3000])
 def test_a_broken_call_is_text_and_no_error(name, inside):
     chat, text = chat_for(name), f"<tool_call>{inside}</tool_call>"
-    reply = chat.parsed([*chat.tokenizer.encode(text), IM_END], Adder.tools)
+    reply = chat.parsed(chat.opening([Message("user", "?")]), [*chat.tokenizer.encode(text), IM_END], Adder.tools)
     assert (reply.content, reply.extra["tool_calls"]) == (text, [])
 
 
