@@ -11,7 +11,8 @@ from typing import Any, Literal, get_args, get_origin
 import typer
 
 import grpoctl
-from grpoctl.cli import app, options
+from grpoctl.api import options
+from grpoctl.cli import app
 from grpoctl.core.layers import FIELDS
 
 HEAD = """# Settings
@@ -28,14 +29,7 @@ Every command takes `--json`.
 API_HEAD = """# Python API
 
 `python docs/make_reference.py` writes this page from `grpoctl.__all__`, which is the whole public API. A command's
-function returns what `--json` prints. Messages go to the `grpoctl` logger.
-
-```python
-import grpoctl
-
-result = grpoctl.train({"env.name": "extract", "train.steps": 20}, name="mine", on_progress=print)
-print(grpoctl.compare("mine")["verdict"])
-```
+function returns what `--json` prints. [From Python](python.md) shows them in use.
 """
 
 
@@ -65,7 +59,7 @@ def options_page() -> str:
         words = [p.metavar or (p.name.upper() if p.required else f"[{p.name.upper()}]") for p in arguments]
         lines.append(f"| `{' '.join([name, *words])}` | {' '.join(command.help.split())} |")
         for option in command.params:
-            if option not in arguments and option.name != "json":
+            if option not in arguments and option.name != "json" and not option.hidden:
                 spelling = f"{', '.join(option.opts + option.secondary_opts)} {option.metavar or ''}".strip()
                 users.setdefault((spelling.replace("|", "\\|"), option.help or ""), []).append(name)
     lines += ["", "| option | meaning | commands |", "|---|---|---|"]

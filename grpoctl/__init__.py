@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .api.functions import check, collect, doctor, dpo, evaluate, rescore, resume, sft, train
     from .core.env import Context, Env, Step
     from .core.errors import RunError, UsageError
     from .core.messages import Message
@@ -12,15 +13,12 @@ if TYPE_CHECKING:
     from .core.seeds import content_id
     from .core.task import Split, Task
     from .inputs.rows import read_rows
-    from .phases.checking import check
     from .phases.cleanup import gc
     from .phases.comparison import compare
-    from .phases.doctor import doctor
     from .phases.export import export
     from .phases.inspection import runs, show, sql
     from .phases.push import push
     from .phases.report import report
-    from .phases.running import collect, dpo, evaluate, rescore, resume, sft, train
     from .sandbox.base import Sandbox
     from .sandbox.choose import open_sandbox
 
@@ -39,26 +37,26 @@ _MODULES = {
     "Step": "core.env",
     "Task": "core.task",
     "UsageError": "core.errors",
-    "check": "phases.checking",
-    "collect": "phases.running",
+    "check": "api.functions",
+    "collect": "api.functions",
     "compare": "phases.comparison",
     "content_id": "core.seeds",
-    "doctor": "phases.doctor",
-    "dpo": "phases.running",
-    "evaluate": "phases.running",
+    "doctor": "api.functions",
+    "dpo": "api.functions",
+    "evaluate": "api.functions",
     "export": "phases.export",
     "gc": "phases.cleanup",
     "open_sandbox": "sandbox.choose",
     "push": "phases.push",
     "read_rows": "inputs.rows",
     "report": "phases.report",
-    "rescore": "phases.running",
-    "resume": "phases.running",
+    "rescore": "api.functions",
+    "resume": "api.functions",
     "runs": "phases.inspection",
-    "sft": "phases.running",
+    "sft": "api.functions",
     "show": "phases.inspection",
     "sql": "phases.inspection",
-    "train": "phases.running",
+    "train": "api.functions",
 }
 
 __all__ = [

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import grpoctl
 from grpoctl.core.layers import build
 from grpoctl.inputs.config import read_config
 
@@ -53,3 +54,9 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
 def test_the_example_environment_passes_its_check(cli, write, tiny_model):
     write("guess.py", blocks("docs/environments.md", "python")[0])
     assert cli.json("check", "--env", "guess.py:Guess", "--env-arg", "size=4", "--model", tiny_model)["passed"]
+
+
+def test_the_python_pages_script_runs(write, tiny_model):
+    write("grpoctl.toml", f'model.name = "{tiny_model}"\ntrain.groups_per_step = 1')
+    runpy.run_path(write("my.py", blocks("docs/python.md", "python")[0]), run_name="__main__")
+    assert grpoctl.show("mine")["result"]["steps"] == 3

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import Annotated
 
 import typer
 
@@ -26,16 +27,17 @@ from . import (
     sql,
     train,
 )
+from .options import Command, Group
 
 app = typer.Typer(
     help="Train language models with GRPO in environments. Every episode is kept in one registry, $GRPOCTL_HOME.",
     no_args_is_help=True,
-    add_completion=False,
+    cls=Group,
     pretty_exceptions_enable=False,
 )
 for command in (demo.demo, collect.collect, sft.sft, dpo.dpo, train.train):
-    app.command()(command)
-app.command("eval")(evaluate.evaluate)
+    app.command(cls=Command)(command)
+app.command("eval", cls=Command)(evaluate.evaluate)
 for command in (
     compare.compare,
     export.export,
@@ -50,7 +52,22 @@ for command in (
     gc.gc,
     doctor.doctor,
 ):
-    app.command()(command)
+    app.command(cls=Command)(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"grpoctl {version('grpoctl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

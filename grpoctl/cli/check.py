@@ -5,26 +5,20 @@ import typer
 
 import grpoctl
 
-from .console import line
-from .options import ENVIRONMENT, GENERAL, MODEL, PLAYING, Given, Json, sharing
+from ..display.console import line
+from .options import Given, Json, sharing
 from .outcome import deliver
 from .tables import number, print_table
 
-TOKENIZER = {flag: MODEL[flag] for flag in ("--model", "--chat-template", "--trust-remote-code")}
-LIMITS = {
-    flag: option for flag, option in PLAYING.items() if flag not in ("--policy", "--num-generations", "--temperature")
-}
-SOURCES = {flag: GENERAL[flag] for flag in ("--recipe", "--config", "--set")}
 
-
-@sharing(Environment=ENVIRONMENT, Model=TOKENIZER, Playing=LIMITS, Settings=SOURCES)
+@sharing("check")
 def check(
     given: Given,
     tasks: Annotated[int, typer.Option(min=1, help="Tasks to play from each split.")] = 3,
     json: Json = False,
 ) -> None:
     """Audit an environment with its expert, doing nothing, rubbish and its known cheats. Exits 1 on a problem."""
-    if not deliver(lambda: grpoctl.check(**given.arguments(), tasks=tasks), json, _print)["passed"]:
+    if not deliver(lambda: grpoctl.check(**given, tasks=tasks), json, _print)["passed"]:
         raise typer.Exit(1)
 
 

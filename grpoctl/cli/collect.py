@@ -1,11 +1,11 @@
 import grpoctl
 
-from .options import ENVIRONMENT, GENERAL, MODEL, PLAYING, Given, Json, sharing
+from .options import Given, Json, sharing
 from .outcome import deliver_with_progress
 from .tables import print_result
 
 
-@sharing(Environment=ENVIRONMENT, Model=MODEL, Playing=PLAYING, Settings=GENERAL)
+@sharing("collect")
 def collect(given: Given, json: Json = False) -> None:
     """Play tasks, and store the episodes."""
-    deliver_with_progress(lambda watch: grpoctl.collect(**given.arguments(), on_progress=watch), json, print_result)
+    deliver_with_progress(lambda watch: grpoctl.collect(**given, on_progress=watch), json, print_result)

@@ -4,7 +4,7 @@ import typer
 
 import grpoctl
 
-from .console import line
+from ..display.console import line
 from .options import Json
 from .outcome import deliver_with_progress
 from .tables import print_difference, print_figures, print_slice_differences, print_table, short_path

@@ -2,19 +2,17 @@ from typing import Any
 
 import grpoctl
 
-from .console import line
-from .options import GENERAL, MODEL, TRAINING, Given, Json, sharing
+from ..display.console import line
+from .options import Given, Json, sharing
 from .outcome import deliver_with_progress
 from .tables import print_result
 
-OPTIONS = {flag: (GENERAL | MODEL | TRAINING)[flag] for flag in ("--model", "--steps", "--seed", "--name", "--set")}
 
-
-@sharing(Settings=OPTIONS)
+@sharing("demo")
 def demo(given: Given, json: Json = False) -> None:
     """Teach a small model to answer in JSON, in minutes on a CPU, and test it before and after."""
     deliver_with_progress(
-        lambda watch: grpoctl.train(**given.arguments(), recipe="demo", config="", on_progress=watch), json, _print
+        lambda watch: grpoctl.train(**given, recipe="demo", config="", on_progress=watch), json, _print
     )
 
 

@@ -4,18 +4,17 @@ import typer
 
 import grpoctl
 
-from .console import line
-from .options import ENVIRONMENT, GENERAL, MODEL, Given, Json, sharing
+from ..display.console import line
+from .options import Given, Json, sharing
 from .outcome import deliver
 
-FLAGS = ("--env", "--sandbox", "--model", "--trust-remote-code", "--recipe", "--config", "--set")
 STYLES = {"ok": "green", "note": "yellow", "problem": "red"}
 
 
-@sharing(Settings={flag: (ENVIRONMENT | MODEL | GENERAL)[flag] for flag in FLAGS})
+@sharing("doctor")
 def doctor(given: Given, json: Json = False) -> None:
     """Audit the machine: device, versions, sandbox, disk, Hub login, and the memory that training would take."""
-    if not deliver(lambda: grpoctl.doctor(**given.arguments()), json, _print)["passed"]:
+    if not deliver(lambda: grpoctl.doctor(**given), json, _print)["passed"]:
         raise typer.Exit(1)
 
 

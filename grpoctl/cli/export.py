@@ -4,7 +4,7 @@ import typer
 
 import grpoctl
 
-from .console import line
+from ..display.console import line
 from .options import Json
 from .outcome import deliver
 from .tables import short_path

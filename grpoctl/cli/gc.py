@@ -5,7 +5,7 @@ from rich.filesize import decimal
 
 import grpoctl
 
-from .console import line
+from ..display.console import line
 from .options import Json
 from .outcome import deliver
 from .tables import short_path

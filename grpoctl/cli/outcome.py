@@ -1,7 +1,6 @@
 """Running a command's work: messages on stderr, the result on stdout, and the exit status."""
 
 import json
-import logging
 import math
 import signal
 import sqlite3
@@ -16,14 +15,14 @@ import typer
 
 from ..core.errors import RunError, UsageError
 from ..core.progress import OnProgress, log
-from .console import say
+from ..display.console import say, saying
 
 T = TypeVar("T")
 
 
 def deliver(work: Callable[[], T], as_json: bool, show: Callable[[T], None]) -> T:
     try:
-        with _messages(), redirect_stdout(sys.stderr):  # A user's environment may print.
+        with _as_a_command(), redirect_stdout(sys.stderr):  # A user's environment may print.
             result = work()
     except UsageError as error:
         _fail(f"Error: {error}", error, 2, as_json)
@@ -42,7 +41,7 @@ def deliver(work: Callable[[], T], as_json: bool, show: Callable[[T], None]) -> 
 
 
 def deliver_with_progress(work: Callable[[OnProgress], T], as_json: bool, show: Callable[[T], None]) -> T:
-    from .progress import progress_display
+    from ..display.progress import progress_display
 
     def watched() -> T:
         with progress_display() as on_progress:
@@ -69,30 +68,13 @@ def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-class SayOnce(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self._said: set[str] = set()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if (message := record.getMessage()) not in self._said:
-            self._said.add(message)
-            say(*((f"Warning: {message}", "yellow") if record.levelno >= logging.WARNING else (message, "dim")))
-
-
 @contextmanager
-def _messages() -> Iterator[None]:
-    """Also takes a scheduler's SIGTERM as Ctrl-C."""
-    handler = SayOnce()
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-    log.propagate = False
+def _as_a_command() -> Iterator[None]:
+    """Warnings become messages, and a scheduler's SIGTERM is taken as Ctrl-C."""
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with warnings.catch_warnings():
+        with saying(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: log.warning(str(message))
             yield
     finally:
         signal.signal(signal.SIGTERM, previous)
-        log.removeHandler(handler)
-        log.propagate = True

@@ -6,7 +6,7 @@ from rich.filesize import decimal
 import grpoctl
 
 from ..core.errors import UsageError
-from .console import line
+from ..display.console import line
 from .options import Json
 from .outcome import deliver
 

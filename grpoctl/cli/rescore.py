@@ -4,18 +4,14 @@ import typer
 
 import grpoctl
 
-from .options import ENVIRONMENT, GENERAL, Given, Json, sharing
+from .options import Given, Json, sharing
 from .outcome import deliver_with_progress
 from .tables import print_result
 
-GRADING = {flag: ENVIRONMENT[flag] for flag in ("--reward", "--reward-arg", "--judge", "--base-url", "--sandbox")}
 
-
-@sharing(Grading=GRADING, Settings={flag: GENERAL[flag] for flag in ("--name", "--set")})
+@sharing("rescore")
 def rescore(
     given: Given, run: Annotated[str, typer.Argument(help="The run whose episodes are graded.")], json: Json = False
 ) -> None:
     """Grade a run's stored episodes with another reward, as a new run, without the model."""
-    deliver_with_progress(
-        lambda watch: grpoctl.rescore(run, **given.arguments(), on_progress=watch), json, print_result
-    )
+    deliver_with_progress(lambda watch: grpoctl.rescore(run, **given, on_progress=watch), json, print_result)

@@ -4,14 +4,12 @@ import typer
 
 import grpoctl
 
-from .options import GENERAL, PLAYING, Given, Json, sharing
+from .options import Given, Json, sharing
 from .outcome import deliver_with_progress
 from .tables import print_result
 
-FLAGS = ("--sampler", "--server", "--ray", "--max-concurrency", "--set")
 
-
-@sharing(Machinery={flag: (PLAYING | GENERAL)[flag] for flag in FLAGS})
+@sharing("resume")
 def resume(
     given: Given,
     run: str,
@@ -20,5 +18,5 @@ def resume(
 ) -> None:
     """Do whatever a run still owes, with its stored settings."""
     deliver_with_progress(
-        lambda watch: grpoctl.resume(run, steps=steps, **given.arguments(), on_progress=watch), json, print_result
+        lambda watch: grpoctl.resume(run, steps=steps, **given, on_progress=watch), json, print_result
     )

@@ -2,7 +2,7 @@ from typing import Any
 
 import grpoctl
 
-from .console import line
+from ..display.console import line
 from .options import Json
 from .outcome import deliver
 from .tables import number, print_table

@@ -8,7 +8,7 @@ from rich.text import Text
 
 import grpoctl
 
-from .console import line, out, plain
+from ..display.console import line, out, plain
 from .curve import reward_curve
 from .options import Json
 from .outcome import deliver, deliver_with_progress

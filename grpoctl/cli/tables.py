@@ -8,7 +8,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from .console import line, out, plain
+from ..display.console import line, out, plain
 
 VERDICT_STYLES = {"better": "bold green", "worse": "bold red", "unclear": "bold yellow"}
 

@@ -1,5 +1,6 @@
-"""Finding environments, policies and reward functions, by installed name or in a user's file."""
+"""Finding environments, policies and reward functions, by installed name, in a user's file, or as objects."""
 
+import copy
 import functools
 import hashlib
 import importlib
@@ -8,11 +9,24 @@ import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any, cast
 
 from ..core.env import Context, Env
 from ..core.errors import UsageError, unknown
-from .user_code import load, read_source, split_spec
+from .fingerprints import Fingerprint
+from .objects import find_object, is_object
+from .user_code import (
+    in_running_script,
+    load,
+    load_from_module,
+    read_source,
+    source_file,
+    split_module_spec,
+    split_spec,
+)
+
+GLOBALS = "the global variables of the reward"
 
 
 @dataclass(frozen=True)
@@ -25,9 +39,9 @@ class RewardSpec:
 
 
 def find_env(spec: str) -> type[Env]:
-    """The class that `NAME` or `FILE.py:CLASS` names."""
-    if file := split_spec(spec):
-        found = load(*file, "class")
+    """The class that an installed name or the user's own code stands for."""
+    if is_users(spec):
+        found = _users(spec, "class")
     elif spec in (installed := _installed("grpoctl.envs")):
         found = _load_entry(installed[spec])
     else:
@@ -48,10 +62,19 @@ def instantiate(env_class: type[Env], arguments: Mapping[str, Any], context: Con
 
 
 def find_function(spec: str) -> Callable[..., Any]:
-    """The function that `FILE.py:FUNCTION` names."""
-    if not (file := split_spec(spec)):
-        raise UsageError(f"{spec!r} names no function. Write FILE.py:FUNCTION.")
-    return cast(Callable[..., Any], load(*file, "function"))
+    if not is_users(spec):
+        raise UsageError(f"{spec!r} names no function. Write FILE.py:FUNCTION or package.module:FUNCTION.")
+    return cast(Callable[..., Any], _users(spec, "function"))
+
+
+def is_users(spec: str) -> bool:
+    """Whether a spec is `FILE.py:NAME`, `package.module:NAME` or an object's, and not an installed name."""
+    return is_object(spec) or bool(split_spec(spec) or split_module_spec(spec))
+
+
+def live(spec: str) -> Any:
+    """What a spec stands for, if this process has it without loading anything. Else None."""
+    return find_object(spec) if is_object(spec) else in_running_script(spec)
 
 
 def parse_reward(spec: str) -> RewardSpec:
@@ -66,13 +89,13 @@ def parse_reward(spec: str) -> RewardSpec:
     if not math.isfinite(weight):
         raise UsageError(f"The weight in --reward {spec} is not a number. Write it like {target}@0.5")
     file = split_spec(target)
-    return RewardSpec(file[1] if file else target, target, weight)
+    return RewardSpec(file[1] if file else target.rpartition(":")[2], target, weight)
 
 
 def find_reward(target: str, source: bytes | None = None) -> Callable[..., Any]:
     """A reward function, or the class or factory that makes one. `source` stands in for a user's file on disk."""
-    if file := split_spec(target):
-        return cast(Callable[..., Any], load(*file, "function", source))
+    if is_users(target):
+        return cast(Callable[..., Any], _users(target, "function", source))
     if target in (installed := _installed("grpoctl.rewards")):
         return cast(Callable[..., Any], _load_entry(installed[target]))
     trl = importlib.import_module("trl.rewards")
@@ -91,9 +114,50 @@ def absolute(spec: str) -> str:
 
 
 def code_hash(spec: str) -> str | None:
-    """The SHA-256 of the file in a spec, or None for a name. Files that it imports are not covered."""
-    file = split_spec(spec)
-    return hashlib.sha256(read_source(file[0])).hexdigest() if file else None
+    """Of an object, or the SHA-256 of the file in a spec, but not of those that it imports. None for a name."""
+    if is_object(spec):
+        return Fingerprint(find_object(spec), mutable=False).code
+    file = source_file(spec)
+    return hashlib.sha256(read_source(file)).hexdigest() if file else None
+
+
+def reward_hashes(reward: RewardSpec) -> dict[str, str | None]:
+    """By what a user would call each. A reward runs on a copy, so its lists and dicts are settings, not state."""
+    if not is_object(reward.target):
+        return {f"the code of the reward {reward.name}": code_hash(reward.target)}
+    found = Fingerprint(find_object(reward.target), mutable=True)
+    return {f"the code of the reward {reward.name}": found.code, f"{GLOBALS} {reward.name}": found.globals}
+
+
+def _users(spec: str, kind: str, source: bytes | None = None) -> Any:
+    if (found := live(spec)) is not None:
+        return _env_class(found) if kind == "class" and is_object(spec) else found
+    if module := split_module_spec(spec):
+        return load_from_module(*module, kind)
+    return load(*cast(tuple[Path, str], split_spec(spec)), kind, source)
+
+
+def _env_class(given: Any) -> type:
+    """A class as it is. For an instance or a function that makes one, a class whose objects are copies or calls."""
+    if isinstance(given, type):
+        return given
+    make = functools.partial(copy.deepcopy, given) if hasattr(given, "reset") else given
+    try:
+        example = make()
+    except Exception as error:
+        raise UsageError(
+            f"Each episode needs an environment of its own, and making one raised {error!r}. "
+            "Give a class, or a function without arguments that makes one."
+        ) from error
+    getattr(example, "close", lambda: None)()
+
+    def new(cls: type) -> Any:
+        made = make()
+        made.__class__ = cls
+        return made
+
+    members = {"__new__": new, "__init__": lambda self: None}
+    return types.new_class(type(example).__name__, (type(example),), exec_body=lambda body: body.update(members))
 
 
 def _installed(group: str) -> dict[str, EntryPoint]:

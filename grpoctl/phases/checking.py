@@ -3,8 +3,7 @@
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..core.episode import Episode
 from ..core.errors import UsageError
@@ -12,9 +11,10 @@ from ..core.layers import changed
 from ..core.messages import Message
 from ..core.seeds import content_id
 from ..core.task import SPLITS, Split, Task
-from ..registry.home import open_home
+from ..registry.home import Home
 from ..registry.verdicts import Verdicts
 from .configuration import Asked, configure
+from .leaks import find_leaks
 from .picking import pick
 from .probing import CHEAT, Prober
 from .remote import open_judge
@@ -28,19 +28,11 @@ TOLERANCE = 1e-9
 Prompts = Mapping[Split, list[tuple[Task, Sequence[Message]]]]
 
 
-def check(
-    settings: Mapping[str, Any] | None = None,
-    *,
-    tasks: int = 3,
-    recipe: str | None = None,
-    config: str | Path | None = None,
-) -> Result:
-    """Play `tasks` tasks of each split. `problems` lists what is wrong, and `passed` says that it is empty."""
+def check(home: Home, asked: Asked, tasks: int) -> Result:
     from ..models.base import describe_base
 
-    with open_home(create=True) as home:
-        chosen, _ = configure(home, "check", Asked(settings or {}, recipe, config))
-        cache, verdicts = home.cache, Verdicts(home.path)
+    chosen, _ = configure(home, "check", asked)
+    cache, verdicts = home.cache, Verdicts(home.path)
     chosen = changed(chosen, {"data.use_splits": True})
     # The same check has the same owner, so running it again clears up after a kill.
     owner = content_id(str(cache), chosen.model_dump())
@@ -70,6 +62,9 @@ def check(
         *_unfair_scores(played),
         *(f"{count} tasks are in both {pair}." for pair, count in overlap.items() if count),
     ]
+    notes = list(_notes(played, chat, chosen.rollout.max_new_tokens, everything))
+    if leaks := find_leaks([pair for pairs in prompts.values() for pair in pairs]):
+        (problems if leaks.systematic else notes).append(str(leaks))
     first = next((prompt for pairs in prompts.values() for _, prompt in pairs), None)
     return {
         "passed": not problems,
@@ -83,7 +78,7 @@ def check(
         "overlap": overlap,
         "policies": {name: _figures(episodes) for name, episodes in played.items()},
         "problems": problems,
-        "notes": list(_notes(played, chat, chosen.rollout.max_new_tokens, everything)),
+        "notes": notes,
     }
 
 

@@ -8,11 +8,12 @@ from typing import Any
 
 from ..core.errors import UsageError
 from ..registry.files import delete_stored, remove, size, stored_files
-from ..registry.home import Home, open_home
+from ..registry.home import Home, open_home, to_json
 from ..registry.runs import Run, all_runs, claim
 from .checkpoints import surplus
 
 OURS = re.compile(r"(\w+/)?\..+\.partial|checkpoints/step-\d+|states/step-\d+\.safetensors")
+ROWS = re.compile(r"\.?[0-9a-f]{16}\.jsonl(\.\d+\.partial)?")
 
 
 def gc(*, cache: bool = False, dry_run: bool = False) -> dict[str, Any]:
@@ -32,6 +33,8 @@ def gc(*, cache: bool = False, dry_run: bool = False) -> dict[str, Any]:
                     delete_stored(home, stored)
             removed += [_removed(path, "left by a kill", dry_run) for path in _strays(home, run)]
             held.close()
+        if not live:
+            removed += [_removed(path, "rows of no run", dry_run) for path in _unused_rows(home)]
         if cache and home.cache.exists() and not live:
             removed.append(_removed(home.cache, "made again when needed", dry_run))
     return {"dry_run": dry_run, "bytes": sum(item["bytes"] for item in removed), "removed": removed, "live": live}
@@ -44,6 +47,12 @@ def _strays(home: Home, run: Run) -> Iterator[Path]:
     for path in sorted([*folder.glob("*"), *folder.glob("*/*")]):
         if path not in indexed and OURS.fullmatch(path.relative_to(folder).as_posix()):
             yield path
+
+
+def _unused_rows(home: Home) -> list[Path]:
+    """They were stored for a command that was then refused."""
+    named = to_json([run.settings for run in all_runs(home)])
+    return [path for path in sorted(home.rows.glob("*")) if ROWS.fullmatch(path.name) and path.name not in named]
 
 
 def _removed(path: Path, why: str, dry_run: bool) -> dict[str, Any]:

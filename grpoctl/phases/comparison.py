@@ -9,6 +9,7 @@ from ..core.errors import UsageError
 from ..core.layers import Layer, build, flatten, within
 from ..core.progress import OnProgress, log
 from ..core.seeds import content_id
+from ..inputs.loading import check_may_start
 from ..registry.episodes import EpisodeStore
 from ..registry.files import store_plot
 from ..registry.home import Home, open_home
@@ -44,6 +45,7 @@ def compare(
     first: str, *others: str, metric: str = "reward", force: bool = False, on_progress: OnProgress | None = None
 ) -> Result:
     """Each of `others` against `first`. A training run alone is its start against its final test."""
+    check_may_start()  # It may have to evaluate.
     with open_home() as home:
         if not others:
             return _sized(_compared(home, *_start_and_end(home, first), metric, force))

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import UsageError
+from ..core.progress import log
 from ..core.settings import Settings
-from ..inputs.plugins import code_hash, parse_reward
+from ..inputs.plugins import GLOBALS, code_hash, parse_reward, reward_hashes
 from ..registry.files import digest
 from .references import Reference
 
@@ -36,8 +37,7 @@ def input_hashes(settings: Settings, start: Reference) -> dict[str, str]:
         "the starting adapter": start.fingerprint(),
         "the model's folder": _weights_hash(settings.model.name),
     }
-    for reward in map(parse_reward, settings.reward.functions):
-        hashes[f"the code of the reward {reward.name}"] = code_hash(reward.target)
+    hashes |= reward_input_hashes(settings)
     files = {
         "data": settings.data.path,
         "eval data": settings.data.eval_path,
@@ -46,6 +46,11 @@ def input_hashes(settings: Settings, start: Reference) -> dict[str, str]:
     for name, path in files.items():
         hashes[f"the {name} file"] = digest(Path(path)) if path and Path(path).is_file() else None
     return {name: value for name, value in hashes.items() if value}
+
+
+def reward_input_hashes(settings: Settings) -> dict[str, str]:
+    rewards = map(parse_reward, settings.reward.functions)
+    return {name: value for reward in rewards for name, value in reward_hashes(reward).items() if value}
 
 
 def _weights_hash(model: str | None) -> str | None:
@@ -62,8 +67,12 @@ def _weights_hash(model: str | None) -> str | None:
 
 
 def refuse_changes(run: str, stored: Mapping[str, Any], present: Mapping[str, Any]) -> None:
-    if changed := [name for name in stored if stored[name] != present.get(name)]:
+    """A script's globals only warn: one may be a time or a log's name, which could never be put back."""
+    differing = [name for name in stored if stored[name] != present.get(name)]
+    if changed := [name for name in differing if not name.startswith(GLOBALS)]:
         raise UsageError(
             f"{run} cannot go on, because {' and '.join(changed)} changed since it began. "
             "Put that back as it was, or start a new run."
         )
+    if differing:
+        log.warning(f"Since {run} began, {' and '.join(differing)} changed. Its grades from here on may differ.")

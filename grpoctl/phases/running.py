@@ -1,23 +1,21 @@
 """The phases that make or continue a run. Each returns what its command prints with --json."""
 
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from ..core.errors import UsageError
 from ..core.layers import build, flatten, within
 from ..core.progress import OnProgress, log
 from ..registry.episodes import EpisodeStore
 from ..registry.files import stored_files
-from ..registry.home import Home, open_home
+from ..registry.home import Home
 from ..registry.metrics import read_metrics
 from ..registry.runs import TRAINING_KINDS, Run, get_run, update_run
 from .configuration import MOVABLE, Asked, configure, moved
 from .evaluation import run_collect, run_eval
 from .inspection import with_full_paths
-from .launch import take_part
 from .lifecycle import begin, carry_on
-from .provenance import input_hashes
+from .provenance import reward_input_hashes
 from .references import Reference
 from .rescore_settings import rescore_settings
 from .rescoring import check_source, run_rescore
@@ -49,43 +47,10 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "dpo": {"train.num_train_epochs": 1, "train.lr_scheduler_type": "linear"},
 }
 
-ARGUMENTS = """`settings` maps dotted keys, as `--set` takes them, to values. They stand above `config`, a TOML file
-(by default ./grpoctl.toml if it exists, and "" for none), which stands above the bundled `recipe`.
-`on_progress` is called with a `Progress` as the run goes. Returns what the command prints with --json.
-Raises `UsageError` for bad input, and `RunError` where the run could not go on."""
 
-
-class Phase(Protocol):
-    def __call__(
-        self,
-        settings: Mapping[str, Any] | None = None,
-        *,
-        name: str | None = None,
-        recipe: str | None = None,
-        config: str | Path | None = None,
-        on_progress: OnProgress | None = None,
-    ) -> Result: ...
-
-
-def _phase(public_name: str, kind: str, summary: str) -> Phase:
-    """A plain function that starts a run of the kind, so that `help` shows its signature and its own words."""
-
-    def phase(
-        settings: Mapping[str, Any] | None = None,
-        *,
-        name: str | None = None,
-        recipe: str | None = None,
-        config: str | Path | None = None,
-        on_progress: OnProgress | None = None,
-    ) -> Result:
-        take_part()
-        with open_home(create=True) as home:
-            resolved, start = configure(home, kind, Asked(settings or {}, recipe, config), DEFAULTS.get(kind))
-            return with_full_paths(home, begin(home, kind, name, resolved, start, _work, on_progress))
-
-    phase.__name__ = phase.__qualname__ = public_name
-    phase.__doc__ = f"{summary}\n\n{ARGUMENTS}"
-    return phase
+def start(home: Home, kind: str, name: str | None, asked: Asked, on_progress: OnProgress | None) -> Result:
+    resolved, reference = configure(home, kind, asked, DEFAULTS.get(kind))
+    return with_full_paths(home, begin(home, kind, name, resolved, reference, _work, on_progress))
 
 
 def _work(session: Session) -> Result:
@@ -93,75 +58,42 @@ def _work(session: Session) -> Result:
         return WORK[session.run.kind](session)
 
 
-collect = _phase("collect", "collect", "Play tasks, and store the episodes.")
-evaluate = _phase("evaluate", "eval", "Play held-out tasks, and give their statistics. `model.adapter` is the REF.")
-train = _phase("train", "train", "Train with GRPO, validating on the way, and end with a held-out test.")
-sft = _phase("sft", "sft", "Imitate the best episodes of `train.from_run`, or the examples in `warm_start.data`.")
-dpo = _phase("dpo", "dpo", "Learn preferences from the groups of `train.from_run`, or the pairs in `warm_start.data`.")
-
-
 def rescore(
-    run: str,
-    settings: Mapping[str, Any] | None = None,
-    *,
-    name: str | None = None,
-    on_progress: OnProgress | None = None,
+    home: Home, run: str, name: str | None, settings: Mapping[str, Any], on_progress: OnProgress | None
 ) -> Result:
-    """Grade a run's stored episodes again, as a new run, without the model.
-
-    `settings` are those of grading, such as `reward.functions` or `judge.model`. The environment's own reward stays.
-    """
-    take_part()
-    with open_home() as home:
-        source = get_run(home, run)
-        check_source(home, source)
-        resolved = rescore_settings(source, settings or {})
-        hashes = {key: value for key, value in input_hashes(resolved, Reference()).items() if _of_a_reward(key)}
-        provenance = {
-            "hashes": hashes,
-            "pins": {key: value for key, value in source.provenance.get("pins", {}).items() if key == "the tokenizer"},
-            "played_as": source.played_as,
-            "played_with": {key: value for key, value in source.hashes.items() if not _of_a_reward(key)},
-        }
-        step = (source.result or {}).get("checkpoint") if source.kind in TRAINING_KINDS else None
-        return begin(
-            home, "rescore", name, resolved, Reference(run=source, step=step), _work, on_progress, **provenance
-        )
+    source = get_run(home, run)
+    check_source(home, source)
+    resolved = rescore_settings(source, settings)
+    provenance = {
+        "hashes": reward_input_hashes(resolved),
+        "pins": {key: value for key, value in source.provenance.get("pins", {}).items() if key == "the tokenizer"},
+        "played_as": source.played_as,
+        "played_with": {key: value for key, value in source.hashes.items() if not _of_a_reward(key)},
+    }
+    step = (source.result or {}).get("checkpoint") if source.kind in TRAINING_KINDS else None
+    return begin(home, "rescore", name, resolved, Reference(run=source, step=step), _work, on_progress, **provenance)
 
 
 def _of_a_reward(hashed: str) -> bool:
-    return hashed.startswith("the code of the reward ")
+    return " of the reward " in hashed
 
 
 def resume(
-    run: str,
-    *,
-    steps: int | None = None,
-    settings: Mapping[str, Any] | None = None,
-    on_progress: OnProgress | None = None,
+    home: Home, run: str, steps: int | None, settings: Mapping[str, Any], on_progress: OnProgress | None
 ) -> Result:
-    """Do whatever the run still owes, with its stored settings. `steps` is a training run's new total.
+    stored = get_run(home, run)
+    if steps is not None and stored.kind not in TRAINING_KINDS:
+        raise UsageError(f"--steps extends training, and {run} is a {stored.kind} run.")
+    machinery = moved(build(flatten(stored.settings)), settings)
+    if steps in (None, stored.settings["train"]["steps"]) and _owes_nothing(home, stored):
+        log.info(f"{run} is done.")
+        return with_full_paths(home, stored.result or {})
 
-    `settings` can move it to other machinery, such as new servers or smaller micro-batches.
-    """
-    take_part()
-    with open_home() as home:
-        stored = get_run(home, run)
-        if steps is not None and stored.kind not in TRAINING_KINDS:
-            raise UsageError(f"--steps extends training, and {run} is a {stored.kind} run.")
-        machinery = moved(build(flatten(stored.settings)), settings or {})
-        if steps in (None, stored.settings["train"]["steps"]) and _owes_nothing(home, stored):
-            log.info(f"{run} is done.")
-            return with_full_paths(home, stored.result or {})
+    def amend(claimed: Run) -> Run:
+        layer = flatten(_extended(home, claimed, steps).settings) | within(flatten(machinery.model_dump()), *MOVABLE)
+        return update_run(home, run, settings=build(layer).model_dump())
 
-        def amend(claimed: Run) -> Run:
-            layer = flatten(_extended(home, claimed, steps).settings) | within(
-                flatten(machinery.model_dump()), *MOVABLE
-            )
-            return update_run(home, run, settings=build(layer).model_dump())
-
-        result = carry_on(home, run, _work, on_progress, amend)
-        return with_full_paths(home, result)
+    return with_full_paths(home, carry_on(home, run, _work, on_progress, amend))
 
 
 def _owes_nothing(home: Home, run: Run) -> bool:

@@ -25,9 +25,8 @@ class Stored:
 
 
 @contextmanager
-def storing(home: Home, run: str, kind: str, name: str, step: int | None = None) -> Iterator[Path]:
-    """Yield a temporary path to make a file or folder at. It is then synced, renamed to `name`, and indexed."""
-    final = home.folder(run) / name
+def whole(final: Path) -> Iterator[Path]:
+    """Yield a temporary path to make a file or folder at. It is then synced, and renamed to `final`."""
     final.parent.mkdir(parents=True, exist_ok=True)
     temporary = final.with_name(f".{final.name}.{os.getpid()}.partial")
     remove(temporary)
@@ -35,13 +34,21 @@ def storing(home: Home, run: str, kind: str, name: str, step: int | None = None)
         yield temporary
         for path in [*files_in(temporary), temporary]:
             _sync(path)
-        row = (final.relative_to(home.path).as_posix(), run, kind, step, digest(temporary), size(temporary))
         if final.is_dir():
             remove(final)
         temporary.replace(final)
         _sync(final.parent)
     finally:
         remove(temporary)
+
+
+@contextmanager
+def storing(home: Home, run: str, kind: str, name: str, step: int | None = None) -> Iterator[Path]:
+    """The same for `name` in a run's folder, which is then indexed."""
+    final = home.folder(run) / name
+    with whole(final) as temporary:
+        yield temporary
+        row = (final.relative_to(home.path).as_posix(), run, kind, step, digest(temporary), size(temporary))
     with home.transaction() as db:
         db.execute("INSERT OR REPLACE INTO file_records VALUES (?, ?, ?, ?, ?, ?)", row)
 

@@ -38,7 +38,7 @@ class Home:
 
     def __init__(self, path: Path, db: sqlite3.Connection) -> None:
         self.path, self.db = path, db
-        self.cache = path / "cache"
+        self.cache, self.rows = path / "cache", path / "rows"
 
     def folder(self, run: str) -> Path:
         return self.path / "runs" / run

@@ -17,6 +17,7 @@ from ..core.errors import UsageError, unknown
 from .home import Home, to_json
 
 JSON_COLUMNS = ("settings", "provenance", "result")
+ROWS_MARK = '"<home>/rows/'
 TRAINING_KINDS = ("train", "sft", "dpo")
 
 
@@ -57,13 +58,13 @@ def now() -> str:
 def all_runs(home: Home) -> list[Run]:
     """Oldest first."""
     mark_the_dead(home)
-    return [_run(row) for row in home.db.execute("SELECT * FROM run_records ORDER BY id")]
+    return [_run(home, row) for row in home.db.execute("SELECT * FROM run_records ORDER BY id")]
 
 
 def find_run(home: Home, name: str) -> Run | None:
     mark_the_dead(home)
     row = home.db.execute("SELECT * FROM run_records WHERE name = ?", [name]).fetchone()
-    return _run(row) if row else None
+    return _run(home, row) if row else None
 
 
 def get_run(home: Home, name: str) -> Run:
@@ -92,7 +93,7 @@ def create_run(home: Home, name: str | None, **columns: Any) -> Iterator[Run]:
             numbered = (f"run{n}" for n in itertools.count(len(taken) + 1))
             name = name or next(name for name in numbered if name not in taken and not _occupied(home, name))
             held.enter_context(claim(home, name))
-            row = _encoded(columns) | {
+            row = _encoded(home, columns) | {
                 "name": name,
                 "status": "running",
                 "owner": uuid.uuid4().hex,
@@ -105,7 +106,7 @@ def create_run(home: Home, name: str | None, **columns: Any) -> Iterator[Run]:
 
 
 def update_run(home: Home, name: str, **columns: Any) -> Run:
-    row = _encoded(columns)
+    row = _encoded(home, columns)
     with home.transaction() as db:
         db.execute(
             f"UPDATE run_records SET {', '.join(f'{key} = ?' for key in row)} WHERE name = ?", [*row.values(), name]
@@ -163,11 +164,16 @@ def _try_lock(file: Any, mode: int) -> bool:
     return True
 
 
-def _encoded(columns: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: to_json(value) if key in JSON_COLUMNS else value for key, value in columns.items()}
+def _encoded(home: Home, columns: Mapping[str, Any]) -> dict[str, Any]:
+    row = {key: to_json(value) if key in JSON_COLUMNS else value for key, value in columns.items()}
+    return row | ({"settings": row["settings"].replace(_rows_folder(home), ROWS_MARK)} if "settings" in row else {})
 
 
-def _run(row: Any) -> Run:
-    return Run(
-        **{key: json.loads(value or "null") if key in JSON_COLUMNS else value for key, value in dict(row).items()}
-    )
+def _run(home: Home, row: Any) -> Run:
+    columns = {**row, "settings": row["settings"].replace(ROWS_MARK, _rows_folder(home))}
+    return Run(**{key: json.loads(value or "null") if key in JSON_COLUMNS else value for key, value in columns.items()})
+
+
+def _rows_folder(home: Home) -> str:
+    """How the JSON of a path in that folder begins. It is stored as `ROWS_MARK`, so that a home can be moved."""
+    return to_json(f"{home.rows}/").removesuffix('"')

@@ -9,7 +9,7 @@ from ..core.episode import Turn
 from ..core.errors import UsageError, unknown
 from ..core.messages import Message, split_prefill, unmarked
 from ..core.seeds import derive_seed
-from ..inputs.plugins import find_function
+from ..inputs.plugins import find_function, is_users
 from .sampler import Decoding, Request, Sampler, cut_at
 from .tools import Tools, tools_of
 
@@ -100,7 +100,7 @@ def find_script(name: str, env_class: type[Env]) -> Script:
             raise UsageError(f"{env_class.__name__} has no expert. Define expert(), or use --policy FILE.py:FUNCTION.")
         return lambda env, _: _said(env.expert())
     known = {"noop": lambda _: "", **env_class.policies}
-    if name not in known and ".py" not in name:
+    if name not in known and not is_users(name):
         raise unknown("policy", name, [*known, "expert", "FILE.py:FUNCTION", "openai:MODEL"])
     function = known.get(name) or find_function(name)
     return lambda _, messages: _said(function([unmarked(message.to_dict()) for message in messages]))

@@ -1,6 +1,7 @@
 """Environments, with their sandboxes, on Ray's workers. Sampling and the registry stay in the driver."""
 
 import os
+import pickle
 import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -12,6 +13,8 @@ from ..core.errors import UsageError, import_extra
 from ..core.messages import Message
 from ..core.settings import EnvSettings, RaySettings
 from ..core.task import Task
+from ..inputs.objects import is_object
+from ..inputs.pickling import pickled
 from ..inputs.plugins import code_hash, find_env, instantiate
 
 CLOSE_SECONDS = 30
@@ -20,10 +23,12 @@ CLOSE_SECONDS = 30
 class Host:
     """An actor, for one episode."""
 
-    def open(self, settings: EnvSettings, context: Context, code: str | None) -> tuple[Any, bool]:
-        if code_hash(settings.name) != code:
+    def open(self, settings: EnvSettings, context: Context, code: str | bytes | None) -> tuple[Any, bool]:
+        """`code` is the hash of the class's file, or the pickle of a class that was given as an object."""
+        if not isinstance(code, bytes) and code_hash(settings.name) != code:
             raise UsageError(f"{settings.name} differs on a Ray worker. Give every node the same file, at that path.")
-        self.env = instantiate(find_env(settings.name), settings.args, context)
+        env_class = pickle.loads(code) if isinstance(code, bytes) else find_env(settings.name)
+        self.env = instantiate(env_class, settings.args, context)
         return list(self.env.tools), self.env.rewarded
 
     def call(self, method: str, *arguments: Any) -> tuple[Any, Any]:
@@ -98,7 +103,8 @@ def remote_envs(settings: RaySettings, env: EnvSettings, context: Context) -> It
         # The second thread lets close() reach an environment that is stuck.
         options = {"num_cpus": settings.cpus, "resources": settings.resources, "max_concurrency": 2}
         actor_class = ray.remote(scheduling_strategy="SPREAD", **options)(Host)
-        yield partial(RemoteEnv, ray, actor_class, env, context, code_hash(env.name))
+        code = pickled(find_env(env.name)) if is_object(env.name) else code_hash(env.name)
+        yield partial(RemoteEnv, ray, actor_class, env, context, code)
     finally:
         if not joined:
             ray.shutdown()

@@ -1,9 +1,11 @@
-"""The process in which reward functions run, and the parent's handle on it. They exchange JSON, never pickles."""
+"""The process in which reward functions run, and the parent's handle on it. All that comes back is JSON."""
 
 import asyncio
+import base64
 import contextlib
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -17,7 +19,10 @@ from typing import Any
 from ..core.env import Context
 from ..core.errors import RunError, UsageError
 from ..core.settings import DataSettings, RewardSettings, SandboxSettings
-from ..inputs.plugins import RewardSpec, absolute, find_reward
+from ..inputs.loading import RunRequested, forbid_runs, loading
+from ..inputs.objects import is_object
+from ..inputs.pickling import pickled
+from ..inputs.plugins import RewardSpec, absolute, find_reward, live
 from ..inputs.user_code import read_source, split_spec
 from .reward_call import Needs, Request, RewardCall, Score
 
@@ -143,10 +148,35 @@ class _Process:
 
 
 def _pin(spec: RewardSpec) -> dict[str, Any]:
-    """The file's present text goes to every worker, so that editing it during a run changes no grade."""
-    file = split_spec(spec.target)
-    source = read_source(file[0]).decode("latin-1") if file else ""
-    return {"name": spec.name, "target": absolute(spec.target), "source": source}
+    """The function as it is now goes to every worker, so that editing its file during a run changes no grade."""
+    if (function := live(spec.target)) is None:
+        return _in_file(spec.name, spec.target)
+    try:
+        return {"name": spec.name, "pickle": base64.b64encode(pickled(function)).decode()}
+    except Exception as error:  # It holds a lock or a connection, say, which its file can make again.
+        if not (target := _home_of(function) if is_object(spec.target) else spec.target):
+            raise _cannot_travel(spec.name, error) from error
+        return _in_file(spec.name, target)
+
+
+def _in_file(name: str, target: str) -> dict[str, Any]:
+    file = split_spec(target)
+    return {"name": name, "target": absolute(target), "source": read_source(file[0]).decode("latin-1") if file else ""}
+
+
+def _home_of(function: Any) -> str | None:
+    """The spec of a function that stands at the top level of a file."""
+    module, name = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__name__", "")
+    if module is None or getattr(module, name, None) is not function or not getattr(module, "__file__", None):
+        return None
+    return f"{module.__name__ if module.__package__ and module.__name__ != '__main__' else module.__file__}:{name}"
+
+
+def _cannot_travel(name: str, error: BaseException) -> UsageError:
+    return UsageError(
+        f"The reward {name} runs in a process of its own, for its time limit, and cannot be copied there: {error!r}\n"
+        "Make what it uses, such as a client, on its first call: in a function under @functools.cache."
+    )
 
 
 def _send(pipe: Connection, message: object) -> None:
@@ -156,6 +186,7 @@ def _send(pipe: Connection, message: object) -> None:
 def serve(descriptor: int) -> None:
     """The worker's life: load the functions, then answer calls until the parent hangs up."""
     signal.signal(signal.SIGINT, lambda *_: None)
+    forbid_runs()
     os.set_inheritable(descriptor, False)
     del sys.argv[1:]
     # One event loop for all calls, because an async client stays bound to the loop on which it was first used.
@@ -183,9 +214,18 @@ def _load(setup: dict[str, Any]) -> dict[str, RewardCall]:
     }
     calls = {}
     for function in setup["functions"]:
-        found = find_reward(function["target"], function["source"].encode("latin-1"))
-        calls[function["name"]] = RewardCall(function["name"], found, function["args"], Context(**fields))
+        calls[function["name"]] = RewardCall(function["name"], _found(function), function["args"], Context(**fields))
     return calls
+
+
+def _found(function: dict[str, Any]) -> Any:
+    if "pickle" not in function:
+        return find_reward(function["target"], function["source"].encode("latin-1"))
+    try:
+        with loading():
+            return pickle.loads(base64.b64decode(function["pickle"]))
+    except (Exception, RunRequested) as error:
+        raise _cannot_travel(function["name"], error) from error
 
 
 def _user_traceback(error: BaseException) -> str:

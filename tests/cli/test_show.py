@@ -8,10 +8,10 @@ import pytest
 from tiny import tokenizer
 
 import grpoctl
-from grpoctl.cli.console import out, plain
 from grpoctl.cli.curve import reward_curve
 from grpoctl.core.episode import Episode, Turn
 from grpoctl.core.task import Task
+from grpoctl.display.console import out, plain
 from grpoctl.phases import following
 from grpoctl.phases.tokens import NEW_CONTEXT, marked_tokens
 from grpoctl.registry.home import open_home

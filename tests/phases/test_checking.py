@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 SUMS = """
@@ -73,3 +75,21 @@ def test_lengths_and_bad_rows_are_reported(cli, letters, write):
 
 def test_extract_passes(cli, tiny_model):
     assert "The check passed" in cli("check", "--env", "extract", "--model", tiny_model).stdout
+
+
+@pytest.mark.parametrize(
+    ("row", "flagged"),
+    [
+        (lambda n: (f"Add 1000 to {n}.\n### Response:\n{n + 1000}", n + 1000), "problems"),
+        (lambda n: (f"What is {n + 2} times {1 + bool(n)}?", (n + 2) * (1 + bool(n))), "notes"),
+        (lambda n: (f"Question {n}: A, B or C?", "ABC"[n % 3]), "notes"),
+        (lambda n: (f"Round {n}.25, or 1{n}.", n), None),
+    ],
+    ids=["a leak", "by chance", "multiple choice", "inside other numbers"],
+)
+def test_a_reference_in_its_own_prompt_is_flagged(cli, write, tiny_model, row, flagged):
+    write("my.jsonl", "\n".join(json.dumps(dict(zip(("prompt", "answer"), row(n), strict=True))) for n in range(8)))
+    arguments = ["--data", "my.jsonl", "--reward", "length", "--reward-arg", "length.min_length=999"]
+    result = cli.json("check", *arguments, "--model", tiny_model, status=int(flagged == "problems"))
+    found = [key for key in ("problems", "notes") if "stands in its own prompt" in str(result[key])]
+    assert found == [flagged] * bool(flagged)

@@ -1,9 +1,11 @@
 """Bars with the time left, and a line for each training step, which is also all that a log file gets."""
 
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 from rich import progress as bars
 
@@ -11,6 +13,7 @@ from ..core.progress import OnProgress, Progress
 from .console import err, say
 
 LOG_SECONDS = 30
+REDRAW_SECONDS = 0.5
 
 
 class Display:
@@ -51,6 +54,23 @@ class Display:
             say(f"{event.stage}: {event.done}/{event.total}")
 
 
+class NotebookDisplay(Display):
+    """The bars are one output of the cell, which is replaced. Rich's own way would need ipywidgets."""
+
+    _output: Any = None
+    _drawn = 0.0
+
+    def __call__(self, event: Progress) -> None:
+        self._logged = time.monotonic()
+        super().__call__(event)
+        if event.done in (0, event.total) or event.metrics or time.monotonic() - self._drawn > REDRAW_SECONDS:
+            self._drawn, table = time.monotonic(), self._live.make_tasks_table(self._live.tasks)
+            if self._output is None:
+                self._output = sys.modules["IPython.display"].display(table, display_id=True)
+            else:
+                self._output.update(table)
+
+
 def _step(metrics: Mapping[str, float]) -> str:
     formats = {
         "reward": "reward {:.3f}",
@@ -89,4 +109,8 @@ def progress_display() -> Iterator[OnProgress]:
         "disable": not err.is_terminal,
     }
     with bars.Progress(*columns, console=err, **options) as live:  # type: ignore[arg-type]
-        yield Display(live)
+        yield NotebookDisplay(live) if _in_a_notebook() else Display(live)
+
+
+def _in_a_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")

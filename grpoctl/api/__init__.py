@@ -1,0 +1,1 @@
+"""The Python functions that start runs: from keywords and objects to settings."""

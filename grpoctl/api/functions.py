@@ -1,0 +1,237 @@
+"""The functions of the commands that take settings. Each returns what its command prints with --json."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import RunError, UsageError
+from ..core.layers import Layer, flatten
+from ..core.progress import OnProgress, log
+from ..display.console import saying
+from ..display.progress import progress_display
+from ..inputs.loading import check_may_start
+from ..inputs.objects import providing
+from ..inputs.plugins import absolute, parse_reward
+from ..phases import running
+from ..phases.configuration import Asked
+from ..phases.launch import take_part
+from ..phases.session import Result
+from ..registry.home import Home, open_home
+from ..registry.runs import Run, get_run
+from .keywords import layer_of, storable
+from .options import Options, options_of
+
+Settings = Mapping[str, Any] | None
+Config = str | Path | None
+
+# What `resume` takes again, since a run cannot store objects.
+AGAIN = {key: options_of("train")[key] for key in ("reward", "env", "policy", "teacher", "data", "eval_data")}
+
+
+def collect(
+    settings: Settings = None,
+    *,
+    name: str | None = None,
+    recipe: str | None = None,
+    config: Config = None,
+    on_progress: OnProgress | None = None,
+    **options: Any,
+) -> Result:
+    """Play tasks, and store the episodes. The arguments are as for `train`."""
+    return _start("collect", name, Asked(_layer("collect", settings, options), recipe, config), on_progress)
+
+
+def evaluate(
+    settings: Settings | str = None,
+    *,
+    ref: str | Path | None = None,
+    name: str | None = None,
+    recipe: str | None = None,
+    config: Config = None,
+    on_progress: OnProgress | None = None,
+    **options: Any,
+) -> Result:
+    """Have `ref`, which may also come first, play held-out tasks. The other arguments are as for `train`."""
+    if isinstance(settings, str):
+        settings = _from({"model.adapter": settings}, ref)
+    layer = _from(_layer("eval", settings, options), ref)
+    return _start("eval", name, Asked(layer, recipe, config), on_progress)
+
+
+def train(
+    settings: Settings = None,
+    *,
+    name: str | None = None,
+    recipe: str | None = None,
+    config: Config = None,
+    on_progress: OnProgress | None = None,
+    from_dpo: str | Path | None = None,
+    push: bool = False,
+    repo: str | None = None,
+    public: bool = False,
+    **options: Any,
+) -> Result:
+    """Train with GRPO, validating on the way, and end with a held-out test.
+
+    Each of the command's options is a keyword, as in `max_new_tokens=16`. `settings` maps dotted keys, as `--set` takes
+    them, to values. Keywords stand above those, which stand above `config`, a TOML file (by default ./grpoctl.toml if
+    it exists, and "" for none), which stands above the bundled `recipe`. `on_progress` is called with a `Progress` as
+    the run goes, in place of the display. Raises `UsageError` for bad input, and `RunError` where the run could not
+    go on.
+    """
+    layer = _from(_layer("train", settings, options), from_dpo)
+    if push:
+        from ..phases.push import check_before_training
+
+        check_before_training(repo, public)
+    elif repo or public:
+        raise UsageError("--repo and --public say how to push. Add --push.")
+    result = _start("train", name, Asked(layer, recipe, config), on_progress)
+    return result | {"push": _push(result["run"], repo, public)} if push else result
+
+
+def sft(
+    settings: Settings = None,
+    *,
+    name: str | None = None,
+    recipe: str | None = None,
+    config: Config = None,
+    on_progress: OnProgress | None = None,
+    **options: Any,
+) -> Result:
+    """Imitate the best episodes of `from_run`, or the examples in `data`. The arguments are as for `train`."""
+    return _start("sft", name, Asked(_layer("sft", settings, options), recipe, config), on_progress)
+
+
+def dpo(
+    settings: Settings = None,
+    *,
+    name: str | None = None,
+    recipe: str | None = None,
+    config: Config = None,
+    on_progress: OnProgress | None = None,
+    **options: Any,
+) -> Result:
+    """Learn preferences from the groups of `from_run`, or the pairs in `data`. The arguments are as for `train`."""
+    return _start("dpo", name, Asked(_layer("dpo", settings, options), recipe, config), on_progress)
+
+
+def rescore(
+    run: str,
+    settings: Settings = None,
+    *,
+    name: str | None = None,
+    on_progress: OnProgress | None = None,
+    **options: Any,
+) -> Result:
+    """Grade a run's stored episodes again, as a new run, without the model.
+
+    It takes the options and settings of grading, such as `reward` or `judge`. The environment's own reward stays.
+    """
+    layer = _layer("rescore", settings, options, {"env": AGAIN["env"]})
+    with _working(layer, create=False) as (home, plain), _watching(on_progress) as watch:
+        return running.rescore(home, run, name, _new(plain, get_run(home, run), "env.name"), watch)
+
+
+def resume(
+    run: str,
+    *,
+    steps: int | None = None,
+    settings: Settings = None,
+    on_progress: OnProgress | None = None,
+    **options: Any,
+) -> Result:
+    """Do whatever the run still owes, with its stored settings. `steps` is a training run's new total.
+
+    Options and `settings` can move it to other machinery, such as new servers or smaller micro-batches. What the run
+    was given as objects, it needs again, as `reward`, `env`, `policy` or `teacher`.
+    """
+    layer = _layer("resume", settings, options, AGAIN)
+    with _working(layer, create=False) as (home, plain), _watching(on_progress) as watch:
+        changes = _new(plain, get_run(home, run), *(option.key for option in AGAIN.values()))
+        return running.resume(home, run, steps, changes, watch)
+
+
+def check(
+    settings: Settings = None, *, tasks: int = 3, recipe: str | None = None, config: Config = None, **options: Any
+) -> Result:
+    """Play `tasks` tasks of each split. `problems` lists what is wrong, and `passed` says that it is empty."""
+    from ..phases import checking
+
+    with _working(_layer("check", settings, options)) as (home, plain):
+        return checking.check(home, Asked(plain, recipe, config), tasks)
+
+
+def doctor(settings: Settings = None, *, recipe: str | None = None, config: Config = None, **options: Any) -> Result:
+    """`checks` lists what was found, and `passed` says that none is a problem. `memory` is for `train` as asked."""
+    from ..phases.doctor import doctor
+
+    with _working(_layer("doctor", settings, options)) as (_, plain):
+        return doctor(plain, recipe=recipe, config=config)
+
+
+def _layer(command: str, settings: Settings, keywords: Mapping[str, Any], more: Options | None = None) -> Layer:
+    """Every function begins here."""
+    check_may_start()
+    if command not in ("check", "doctor"):
+        take_part()
+    return layer_of(options_of(command) | (more or {}), settings, keywords)
+
+
+def _from(layer: Layer, ref: str | Path | None) -> Layer:
+    if ref is not None and str(given := layer.setdefault("model.adapter", ref)) != str(ref):
+        raise UsageError(f"model.adapter was given twice, as {given} and as {ref}. Give it once.")
+    return layer
+
+
+def _start(kind: str, name: str | None, asked: Asked, on_progress: OnProgress | None) -> Result:
+    with _working(dict(asked.settings)) as (home, plain), _watching(on_progress) as watch:
+        return running.start(home, kind, name, Asked(plain, asked.recipe, asked.config), watch)
+
+
+@contextmanager
+def _working(layer: Layer, create: bool = True) -> Iterator[tuple[Home, Layer]]:
+    """The home, and the layer as a run can store it. A program that has set up logging keeps the messages."""
+    with open_home(create) as home, ExitStack() as held:
+        if not log.hasHandlers():
+            held.enter_context(saying())
+        plain, objects = storable(layer, home)
+        with providing(objects):
+            yield home, plain
+
+
+@contextmanager
+def _watching(on_progress: OnProgress | None) -> Iterator[OnProgress]:
+    with ExitStack() as held:
+        yield on_progress or held.enter_context(progress_display())
+
+
+def _new(layer: Layer, run: Run, *repeatable: str) -> Layer:
+    """The layer without those of the `repeatable` keys that only name again what the run has."""
+    stored = flatten(run.settings)
+    stored["data.path"] = stored["warm_start.data"] or stored["data.path"]
+
+    def repeats(key: str, value: Any) -> bool:
+        if key != "reward.functions":
+            return bool(stored[key] in (value, absolute(str(value)), str(Path(str(value)).resolve())))
+        own = {reward.target: reward.weight for reward in map(parse_reward, stored[key])}
+        given = [(spec, parse_reward(spec)) for spec in ([value] if isinstance(value, str) else value)]
+        return all(
+            (target := absolute(reward.target)) in own and (spec == reward.target or reward.weight == own[target])
+            for spec, reward in given
+        )
+
+    return {key: value for key, value in layer.items() if not (key in repeatable and repeats(key, value))}
+
+
+def _push(run: str, repo: str | None, public: bool) -> Result:
+    from ..phases.push import push
+
+    try:
+        return push(run, repo=repo, public=public)
+    except (UsageError, RunError) as error:
+        options = (f" --repo {repo}" if repo else "") + (" --public" if public else "")
+        raise RunError(
+            f"{error}\n{run} is trained and kept. To try again: grpoctl push {run} --hub{options}"
+        ) from error

@@ -1,0 +1,184 @@
+"""Each command's options, spelt once, for the command line and as Python keywords."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..core.errors import UsageError
+from ..core.progress import log
+
+
+@dataclass(frozen=True)
+class Option:
+    """`key` is the setting. One that ends in a dot takes KEY=VALUE pairs, whose keys go after it."""
+
+    key: str
+    type: Any
+    metavar: str
+    help: str
+    hidden: bool = False
+
+
+Options = dict[str, Option]
+
+ENVIRONMENT = {
+    "--env": Option("env.name", str, "NAME|FILE.py:CLASS", "The environment."),
+    "--env-arg": Option("env.args.", list[str], "KEY=VALUE", "An argument of the environment."),
+    "--data": Option("data.path", str, "FILE", "A file of prompts, or a Hub data set. Implies --env prompts."),
+    "--eval-data": Option("data.eval_path", str, "FILE", "A file that is the val split."),
+    "--prompt": Option("data.prompt", str, "COLUMN|TEMPLATE", "The prompt's column, or text with {column} places."),
+    "--answer": Option("data.answer", str, "COLUMN", "The reference, which rewards get as `answer`. May be dotted."),
+    "--holdout": Option("data.holdout", float, "SHARE", "Held out for val, and again for test. 0 evaluates nothing."),
+    "--reward": Option("reward.functions", list[str], "NAME|FILE.py:FUNCTION[@WEIGHT]", "A reward. Repeatable."),
+    "--reward-arg": Option("reward.args.", list[str], "NAME.KEY=VALUE", "An argument of a reward."),
+    "--judge": Option("judge.model", str, "MODEL", "A model at an OpenAI-compatible endpoint that scores episodes."),
+    "--base-url": Option("api.base_url", str, "URL", "The endpoint of a judge, a teacher or an openai:MODEL policy."),
+    "--sandbox": Option("sandbox.kind", str, "KIND", "bubblewrap, docker, podman, kubernetes, or none (unconfined)."),
+}
+MODEL = {
+    "--model": Option("model.name", str, "ID|DIR", "The base model."),
+    "--adapter": Option("model.adapter", str, "REF", "A run, RUN@STEP, a PEFT folder or a Hub id to start from."),
+    "--chat-template": Option("model.chat_template", str, "FILE", "Replaces the model's chat template."),
+    "--load-in-4bit": Option("model.load_in_4bit", bool, "", "Quantise the base to NF4 (QLoRA)."),
+    "--loader": Option("model.loader", str, "transformers|unsloth", "What loads the weights."),
+    "--trust-remote-code": Option("model.trust_remote_code", bool, "", "Run code that comes with the model."),
+}
+PROMPTING = {
+    "--system": Option("rollout.system", str, "TEXT", "A system message for every prompt."),
+    "--template-arg": Option("rollout.chat_template_kwargs.", list[str], "KEY=VALUE", "For the chat template."),
+    "--prefill": Option("rollout.prefill", str, "TEXT", "The start of each reply, which carries no loss."),
+    "--stop": Option("rollout.stop", list[str], "TEXT", "A string that ends a reply. Repeatable."),
+}
+PLAYING = {
+    **PROMPTING,
+    "--policy": Option("rollout.policy", str, "POLICY", "expert, noop, FILE.py:FUNCTION or openai:MODEL."),
+    "--split": Option("rollout.split", str, "train|val|test", "The split to play."),
+    "--seeds": Option("rollout.seeds", str, "START:STOP[:STEP]|A,B", "Pick tasks by seed. The stop is excluded."),
+    "--task-ids": Option("rollout.task_ids", str, "A,B", "Pick tasks by id."),
+    "--num-generations": Option("rollout.num_generations", int, "N", "Episodes for each task."),
+    "--max-turns": Option("rollout.max_turns", int, "N", "Replies in an episode."),
+    "--max-new-tokens": Option("rollout.max_new_tokens", int, "N", "Tokens in a reply."),
+    "--temperature": Option("rollout.temperature", float, "T", "0 is greedy."),
+    "--max-concurrency": Option("rollout.max_concurrency", int, "N", "Episodes in play at once."),
+    "--sampler": Option("sampler.kind", str, "local|vllm|sglang", "What samples the model's replies."),
+    "--server": Option("sampler.servers", list[str], "URL", "A running vLLM or SGLang server. Repeatable."),
+    "--ray": Option("ray.address", str, "ADDRESS", "Run environments and sandboxes on a Ray cluster."),
+}
+TRAINING = {
+    "--steps": Option("train.steps", int, "N", "Training steps."),
+    "--learning-rate": Option("train.learning_rate", float, "RATE", "AdamW's peak rate."),
+    "--lora-rank": Option("lora.r", int, "N", "The rank of a new LoRA."),
+    "--from-run": Option("train.from_run", str, "RUN", "Learn from a run's stored episodes."),
+}
+GRPO = {
+    "--groups-per-step": Option("train.groups_per_step", int, "N", "Tasks in each step."),
+    "--beta": Option("grpo.beta", float, "WEIGHT", "The KL penalty towards the starting policy."),
+    "--curriculum": Option("curriculum.kind", str, "mixture|unlock|adaptive", "Draw tasks by their difficulty."),
+    "--teacher": Option("teacher.policy", str, "POLICY", "Plays one member of each group, such as expert."),
+    "--allow-off-policy": Option("train.allow_off_policy", bool, "", "Let --from-run use another policy's episodes."),
+}
+GENERAL = {
+    "--seed": Option("run.seed", int, "N", "Seeds the whole run."),
+    "--name": Option("name", str, "NAME", "The run's name. By default run1, run2, ..."),
+    "--recipe": Option("recipe", str, "NAME", "A bundled set of settings."),
+    "--config": Option("config", str, "FILE.toml", "Settings from a file. By default ./grpoctl.toml."),
+    "--set": Option(".", list[str], "SECTION.KEY=VALUE", "Any setting. Repeatable."),
+}
+# For `sft` and `dpo`, --data holds examples and not tasks.
+WARM_START = {
+    "--data": Option("warm_start.data", str, "FILE", "Examples in one of TRL's formats, or a Hub data set of them."),
+    **PROMPTING,
+    **TRAINING,
+    "--num-train-epochs": Option(
+        "train.num_train_epochs", float, "N", "Passes over the examples, in place of --steps."
+    ),
+    "--batch-size": Option("warm_start.batch_size", int, "N", "Examples in each step."),
+}
+DPO = {"--beta": Option("warm_start.dpo_beta", float, "BETA", "Higher keeps the policy nearer to its start.")}
+EVALUATION = {
+    **{flag: option for flag, option in ENVIRONMENT.items() if flag != "--data"},
+    **{flag: PLAYING[flag] for flag in ("--max-turns", "--max-new-tokens", "--max-concurrency")},
+}
+_ALL = ENVIRONMENT | MODEL | PLAYING | TRAINING | GENERAL
+
+
+def _only(*flags: str) -> Options:
+    return {flag: _ALL[flag] for flag in flags}
+
+
+def _changed(options: Options, flag: str, **changes: Any) -> Options:
+    return options | {flag: replace(options[flag], **changes)}
+
+
+_EVALUATING = _changed(
+    _changed(PLAYING, "--temperature", key="eval.temperature"), "--num-generations", key="eval.num_generations"
+)
+_CHECKING = _only(*(flag for flag in PLAYING if flag not in ("--policy", "--num-generations", "--temperature")))
+PANELS: dict[str, dict[str, Options]] = {
+    "collect": {"Environment": ENVIRONMENT, "Model": MODEL, "Playing": PLAYING, "Settings": GENERAL},
+    "eval": {"Environment": ENVIRONMENT, "Model": MODEL, "Playing": _EVALUATING, "Settings": GENERAL},
+    "train": {
+        "Environment": ENVIRONMENT,
+        "Model": MODEL,
+        "Playing": _changed(PLAYING, "--policy", hidden=True),  # It is refused, with advice.
+        "Training": TRAINING | GRPO,
+        "Settings": GENERAL,
+    },
+    "sft": {"Training": WARM_START, "Model": MODEL, "Evaluation": EVALUATION, "Settings": GENERAL},
+    "dpo": {"Training": WARM_START | DPO, "Model": MODEL, "Evaluation": EVALUATION, "Settings": GENERAL},
+    "demo": {"Settings": _only("--model", "--steps", "--seed", "--name", "--set")},
+    "resume": {"Machinery": _only("--sampler", "--server", "--ray", "--max-concurrency", "--set")},
+    "rescore": {
+        "Grading": _only("--reward", "--reward-arg", "--judge", "--base-url", "--sandbox"),
+        "Settings": _only("--name", "--set"),
+    },
+    "check": {
+        "Environment": ENVIRONMENT,
+        "Model": _only("--model", "--chat-template", "--trust-remote-code"),
+        "Playing": _CHECKING,
+        "Settings": _only("--recipe", "--config", "--set"),
+    },
+    "doctor": {
+        "Settings": _only(
+            *("--env", "--sandbox", "--model", "--trust-remote-code", "--lora-rank", "--load-in-4bit"),
+            *("--recipe", "--config", "--set"),
+        )
+    },
+}
+
+
+def keyword(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
+
+
+def options_of(command: str) -> Options:
+    """By keyword."""
+    return {keyword(flag): option for panel in PANELS[command].values() for flag, option in panel.items()}
+
+
+def as_settings(values: Mapping[Option, Any]) -> dict[str, Any]:
+    """Options' values by dotted key. Other options stand above --set, and a later pair above an earlier one."""
+    settings: dict[str, Any] = {}
+    for option, value in sorted(values.items(), key=lambda item: item[0].key != "."):
+        for name, item in _pairs(value, option) if option.key.endswith(".") else [("", value)]:
+            if (key := option.key.lstrip(".") + name) in settings:
+                log.warning(f"{key} was given more than once. The last one counts, and an option stands above --set.")
+            settings[key] = item
+    return settings
+
+
+def _pairs(value: Any, option: Option) -> list[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        return list(value.items())
+    return [_pair(str(text), option) for text in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _pair(text: str, option: Option) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise UsageError(f"{text!r} is not {option.metavar}.")
+    try:
+        return key.strip(), json.loads({"True": "true", "False": "false"}.get(value, value))
+    except ValueError:
+        return key.strip(), value
