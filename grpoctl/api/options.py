@@ -32,6 +32,7 @@ ENVIRONMENT = {
     "--holdout": Option("data.holdout", float, "SHARE", "Held out for val, and again for test. 0 evaluates nothing."),
     "--reward": Option("reward.functions", list[str], "NAME|FILE.py:FUNCTION[@WEIGHT]", "A reward. Repeatable."),
     "--reward-arg": Option("reward.args.", list[str], "NAME.KEY=VALUE", "An argument of a reward."),
+    "--success": Option("reward.success", str, "'NAME>=X'", "What counts as success: a function, a part or `reward`."),
     "--judge": Option("judge.model", str, "MODEL", "A model at an OpenAI-compatible endpoint that scores episodes."),
     "--base-url": Option("api.base_url", str, "URL", "The endpoint of a judge, a teacher or an openai:MODEL policy."),
     "--sandbox": Option("sandbox.kind", str, "KIND", "bubblewrap, docker, podman, kubernetes, or none (unconfined)."),
@@ -130,7 +131,7 @@ PANELS: dict[str, dict[str, Options]] = {
     "demo": {"Settings": _only("--model", "--steps", "--seed", "--name", "--set")},
     "resume": {"Machinery": _only("--sampler", "--server", "--ray", "--max-concurrency", "--set")},
     "rescore": {
-        "Grading": _only("--reward", "--reward-arg", "--judge", "--base-url", "--sandbox"),
+        "Grading": _only("--reward", "--reward-arg", "--success", "--judge", "--base-url", "--sandbox"),
         "Settings": _only("--name", "--set"),
     },
     "check": {

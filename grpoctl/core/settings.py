@@ -54,6 +54,10 @@ class RewardSettings(Section):
     functions: list[str] = about([], "NAME or FILE.py:FUNCTION, each with an optional @WEIGHT.")
     args: dict[str, dict[str, Any]] = about({}, "Keyword arguments for each function, by its name.")
     timeout: Positive = about(60.0, "Seconds that one call of a reward function may take.")
+    workers: Annotated[int, Field(ge=1, le=1024)] | None = about(
+        None, "Calls of reward functions at once. Unset: 64 of an `async def`, and one of a plain function."
+    )
+    success: Text | None = about(None, "What counts as success, as NAME>=X. NAME is a function, a part or `reward`.")
     shuffle: bool = about(False, "A control: deal each training group's rewards out at random before the update.")
 
 

@@ -1,6 +1,5 @@
 """Grading episodes with the functions that `--reward` names."""
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, Self
@@ -13,6 +12,7 @@ from ..core.settings import RewardSettings
 from ..inputs.plugins import RewardSpec, parse_reward
 from .reward_call import SUPPLIED, Needs, Request, Score
 from .reward_worker import CallFailed, CallTimedOut, RewardWorker
+from .scores import with_scores
 
 
 class RewardFunctions:
@@ -58,7 +58,7 @@ class RewardFunctions:
         scores = [
             _Grading(self._worker, spec.name, columns, max_steps).scores(episodes, retries) for spec in self._specs
         ]
-        return [_graded(episode, self._specs, own) for episode, *own in zip(episodes, *scores, strict=True)]
+        return [with_scores(episode, self._specs, own) for episode, *own in zip(episodes, *scores, strict=True)]
 
 
 class _Grading:
@@ -140,26 +140,4 @@ def _prompt(episode: Episode) -> Any:
         prompt
         if isinstance(prompt, str)
         else [unmarked(m.to_dict()) for m in episode.messages[: episode.prompt_messages]]
-    )
-
-
-def _graded(episode: Episode, specs: Sequence[RewardSpec], scores: Sequence[Score]) -> Episode:
-    values = [(spec, score.value) for spec, score in zip(specs, scores, strict=True) if score.value is not None]
-    reward = episode.reward
-    if values:
-        reward = (reward or 0.0) + sum(spec.weight * value for spec, value in values)
-    errors = [score.error for score in scores if score.error]
-    if reward is not None and not math.isfinite(reward):
-        errors.append(f"The weighted rewards add up to {reward}.")
-    if errors:
-        return replace(episode, outcome="error", reward=None, success=None, error="\n".join(errors), graded=True)
-    passed = [value >= 1 for spec, value in values if spec.weight > 0]
-    metrics = {name: value for score in scores for name, value in score.metrics.items()}
-    return replace(
-        episode,
-        reward=reward,
-        parts={**metrics, **episode.parts, **{spec.name: value for spec, value in values}},
-        success=all(passed) if episode.success is None and passed else episode.success,
-        info={**episode.info, **{name: value for score in scores for name, value in score.extras.items()}},
-        graded=True,
     )
