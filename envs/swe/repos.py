@@ -58,7 +58,7 @@ def _cached(repo: str, extra: Sequence[str], context: Context) -> tuple[Project,
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.is_dir():
             log.info(f"Installing the dependencies of {repo}. This and mining happen once.")
-            _prepare(local or repo, extra, folder)
+            _prepare(local or repo, extra, folder, context)
         project = Project(read_folder(folder / "project"), (folder / "libraries",))
         if not index.is_file():
             with index.with_suffix(".draft").open("w", encoding="utf-8") as draft:
@@ -78,7 +78,7 @@ def _read_local(repo: str, cache: Path) -> Project:
     return Project(read_folder(folder, cache))
 
 
-def _prepare(origin: Project | str, extra: Sequence[str], folder: Path) -> None:
+def _prepare(origin: Project | str, extra: Sequence[str], folder: Path, context: Context) -> None:
     draft = folder.with_suffix(".draft")
     shutil.rmtree(draft, ignore_errors=True)  # A killed run may have left one.
     # The pip of a killed run may still be writing, so each attempt has a folder of its own.
@@ -88,7 +88,7 @@ def _prepare(origin: Project | str, extra: Sequence[str], folder: Path) -> None:
         project = _clone(origin, attempt / "clone") if isinstance(origin, str) else origin
         if not project.sources:
             raise UsageError("The repository has no Python source. Give --env-arg repo= the root of a pytest project.")
-        built = install(project, extra, attempt / "ready" / "libraries", attempt / "build")
+        built = install(project, extra, attempt / "ready" / "libraries", attempt / "build", context)
         write_folder(attempt / "ready" / "project", {**project.files, **built})
         (attempt / "ready").rename(folder)
     finally:

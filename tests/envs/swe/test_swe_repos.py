@@ -1,12 +1,15 @@
 import dataclasses
 import subprocess
+import tarfile
+import textwrap
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from grpoctl.envs.swe import repos
 from grpoctl.envs.swe.bundled import bundled_problems
-from grpoctl.envs.swe.project import read_folder
+from grpoctl.envs.swe.project import Project, read_folder
+from grpoctl.envs.swe.requirements import for_tests
 
 from grpoctl import UsageError
 
@@ -18,9 +21,10 @@ LONG = "return sum(number for number in range(100) if number % 2 and number % 3 
 BACKEND = """
     import shutil
     def build_wheel(wheel_directory, config_settings=None, metadata_directory=None):
-        shutil.copy("{wheel}", wheel_directory)
+        shutil.copy("{wheel.name}", wheel_directory)
         return "{wheel.name}"
 """
+OWN_BACKEND = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
 
 
 def names(env):
@@ -33,7 +37,7 @@ def wheel(folder, name, files, *headers):
         f"{info}/METADATA": "\n".join(["Metadata-Version: 2.1", f"Name: {name}", "Version: 1.0", *headers, ""]),
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     }
-    with zipfile.ZipFile(path, "w") as archive:
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
         for member, text in (files | {f"{info}/RECORD": "".join(f"{member},,\n" for member in files)}).items():
             archive.writestr(member, text)
     return path
@@ -76,11 +80,11 @@ def test_dependencies_are_installed_and_the_project_is_not(play, make_repo, tmp_
     for name in ("needed", "for_tests", "asked_for"):
         wheel(tmp_path, name, {f"{name}.py": "N = 2"})
     headers = ["Requires-Dist: needed", "Provides-Extra: test", "Requires-Dist: for_tests; extra == 'test'"]
-    (tmp_path / "built").mkdir()
-    built = wheel(tmp_path / "built", "pkg", {"pkg/__init__.py": source, "pkg/_built.py": "N = 3"}, *headers)
+    (tmp_path / "repo").mkdir()
+    built = wheel(tmp_path / "repo", "pkg", {"pkg/__init__.py": source, "pkg/_built.py": "N = 3"}, *headers)
     repo = make_repo(
         {
-            "pyproject.toml": '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]',
+            "pyproject.toml": OWN_BACKEND,
             "backend.py": BACKEND.format(wheel=built),
             "src/pkg/__init__.py": source,
             "tests/test_pkg.py": """
@@ -99,6 +103,57 @@ def test_dependencies_are_installed_and_the_project_is_not(play, make_repo, tmp_
     expert = play("pkg.answer", repo=repo, install="asked_for")
     last = expert.step(expert.env.expert())
     assert (last.reward, last.messages[0].content) == (1, "1 passed")
+
+
+@pytest.fixture
+def trap(tmp_path, monkeypatch):
+    """Code that leaves the file `escaped` if it runs on the host. pip's only index is `tmp_path`."""
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    return f"import os\nif os.path.isdir({str(tmp_path)!r}): open({str(tmp_path / 'escaped')!r}, 'w')\n"
+
+
+@on_bubblewrap
+def test_no_code_of_the_repository_runs_on_the_host(make_env, make_repo, sandbox_context, tmp_path, trap):
+    repo = tmp_path / "repo"
+    repo.mkdir()
+    wheel(tmp_path, "tool", {"tool.py": ""})
+    members = {"lone.py": "", f"lone-1.0.dist-info/{'../' * 20}{tmp_path}/escaped": ""}
+    built = wheel(repo, "lone", members, f"Requires-Dist: inner @ {repo.as_uri()}/inner")
+    backend = textwrap.dedent(BACKEND.format(wheel=built)).replace("shutil.copy", "import tool; shutil.copy")
+    files = {
+        "pyproject.toml": OWN_BACKEND,
+        "backend.py": f"{trap}{backend}def get_requires_for_build_wheel(config_settings=None): return ['tool']",
+        "pip.py": trap,
+        "requirements.txt": "-e .\n./inner\n--no-binary :all:",
+        "inner/pyproject.toml": OWN_BACKEND,
+        "inner/backend.py": trap,
+    }
+    with pytest.warns(UserWarning) as warned:
+        assert names(make_env(sandbox_context, repo=make_repo(LONE | files))) == ["lone.one"]
+    assert not (tmp_path / "escaped").exists()
+    assert sum("is left out" in str(warning.message) for warning in warned) == 3
+
+
+@on_bubblewrap
+def test_a_dependency_without_a_wheel_is_refused_and_not_built(make_env, make_repo, sandbox_context, tmp_path, trap):
+    with tarfile.open(tmp_path / "needed-1.0.tar.gz", "w:gz") as archive:
+        archive.add(make_repo({"pyproject.toml": OWN_BACKEND, "backend.py": trap}, "needed"), "needed-1.0")
+    with pytest.raises(UsageError, match=r"needed(?s:.*)pip wheel"):
+        make_env(sandbox_context, repo=make_repo(LONE | {"requirements.txt": "needed"})).tasks("train")
+    assert not (tmp_path / "escaped").exists()
+
+
+def test_requirement_files_and_extras_are_read_as_pip_reads_them():
+    files = {
+        "requirements.txt": b"# pinned\r\none==1 \\\r\n  --hash=sha256:00  # why\r\n-r more/base.txt\r\n",
+        "more/base.txt": b"two>=2; python_version > '3'\n-r ../requirements.txt\n-e .[fast]",
+        "dev.txt": "three\n".encode("utf-16"),
+    }
+    assert for_tests(Project(files), ["-r", "dev.txt", ".[dev]", "--pre", "four"]) == (
+        ["one==1", 'two>=2; python_version > "3"', "three", "--pre", "four"],
+        ["test", "tests", "testing", "fast", "dev"],
+    )
 
 
 @on_bubblewrap
@@ -138,6 +193,7 @@ def test_mining_happens_once_even_in_parallel_and_after_an_interruption(make_rep
     ("files", "message"),
     [
         ({"README": ""}, "no Python source"),
+        (LONE | {"pyproject.toml": OWN_BACKEND, "backend.py": "1 / 0"}, "did not build.*ZeroDivisionError"),
         (LONE | {"test_lone.py": "import absent"}, r"No module named 'absent'(?s:.*)install=NAME"),
         (LONE | {"test_lone.py": "def test(): pass"}, "gave no task"),
         ({"this.py": LONE["lone.py"], "test_it.py": LONE["test_lone.py"].replace("lone", "this")}, "could copy"),
