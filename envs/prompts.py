@@ -2,21 +2,24 @@
 
 import unicodedata
 import warnings
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar
 
-from grpoctl import Env, Message, Split, Step, Task, UsageError, content_id, read_rows
-
-from .prompt_rows import messages_of, named_split, task_of
+from grpoctl import Env, Message, Split, Step, Task, UsageError, content_id, prompt_of, read_tasks
 
 Splits = dict[Split, list[Task]]
+
+_SPLIT_NAMES: dict[str, Split] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
 
 class Prompts(Env):
     rewarded = False
     reads_data = True
+    reads_columns = True
     defaults: ClassVar[Mapping[str, Any]] = {"rollout.max_turns": 1, "rollout.max_new_tokens": 512}
     cpu_defaults: ClassVar[Mapping[str, Any]] = {"rollout.max_new_tokens": 128}
 
@@ -24,17 +27,17 @@ class Prompts(Env):
         data, training = self.context.data, self.context.training
         if data.path is None:
             raise UsageError("The prompts environment needs a file. Give it with --data FILE.")
-        tasks = _read(data.path)
+        tasks = read_tasks(data.path, data)
         if any(task.data.get("split") is not None for task in tasks):
             splits: Splits = {"train": [], "val": [], "test": []}
             for task in tasks:
                 splits[named_split(task)].append(task)
         elif not training:
-            return _read(data.eval_path) if data.eval_path and split == "val" else tasks
+            return read_tasks(data.eval_path, data) if data.eval_path and split == "val" else tasks
         else:
             splits = _by_hash(tasks, 0 if data.eval_path else data.holdout)
         if data.eval_path:
-            splits["val"] = _read(data.eval_path)
+            splits["val"] = read_tasks(data.eval_path, data)
         splits = _disjoint(splits)
         if training:
             if data.holdout == 0 and not data.eval_path:
@@ -43,7 +46,7 @@ class Prompts(Env):
         return splits[split]
 
     def prompt(self, task: Task) -> list[Message]:
-        return messages_of(task.data["prompt"])
+        return prompt_of(task)
 
     def reset(self, task: Task) -> list[Message]:
         return self.prompt(task)
@@ -52,30 +55,19 @@ class Prompts(Env):
         return Step(done=True)
 
 
-def _read(path: str) -> list[Task]:
-    """The file's tasks. Where prompt and answer are not enough, an id takes in the other columns, then a number."""
-    rows = [task_of(row.data, row.source) for row in read_rows(path)]
-    alike = Counter(task.id for task in rows)
-    tasks, repeats = [], []
-    seen: Counter[str] = Counter()
-    for task in rows:
-        if alike[task.id] > 1:
-            columns = {key.lower(): value for key, value in task.data.items() if value is not None and key != "split"}
-            task = replace(task, id=content_id(columns))
-        seen[task.id] += 1
-        if seen[task.id] > 1:
-            task = replace(task, id=f"{task.id}-{seen[task.id]}")
-            repeats.append(task)
-        tasks.append(task)
-    if repeats:
-        warnings.warn(f"Rows that repeat an earlier one, and so count again: {_some(repeats)}.", stacklevel=1)
-    return tasks
+def named_split(task: Task) -> Split:
+    value = task.data.get("split")
+    if (name := str(value).strip().lower()) not in _SPLIT_NAMES:
+        found = "missing" if value is None else repr(value)
+        raise UsageError(f"{task.source}: the split is {found}. Write train, val or test, or rename the column.")
+    return _SPLIT_NAMES[name]
 
 
 def _place(task: Task) -> float:
     """A number from 0 to 1 that prompts share if they differ only in case, spacing, Unicode form or being a chat."""
-    texts = [unicodedata.normalize("NFKC", message.content) for message in messages_of(task.data["prompt"])]
-    words = [text.casefold().split() for text in texts]
+    prompt = task.data["prompt"]
+    texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
+    words = [unicodedata.normalize("NFKC", text).casefold().split() for text in texts]
     return int(content_id(words), 16) / 16**16
 
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .core.seeds import content_id
     from .core.task import Split, Task
     from .inputs.rows import read_rows
+    from .inputs.tasks import prompt_of, read_tasks
     from .phases.cleanup import gc
     from .phases.comparison import compare
     from .phases.export import export
@@ -47,8 +48,10 @@ _MODULES = {
     "export": "phases.export",
     "gc": "phases.cleanup",
     "open_sandbox": "sandbox.choose",
+    "prompt_of": "inputs.tasks",
     "push": "phases.push",
     "read_rows": "inputs.rows",
+    "read_tasks": "inputs.tasks",
     "report": "phases.report",
     "rescore": "api.functions",
     "resume": "api.functions",
@@ -80,8 +83,10 @@ __all__ = [
     "export",
     "gc",
     "open_sandbox",
+    "prompt_of",
     "push",
     "read_rows",
+    "read_tasks",
     "report",
     "rescore",
     "resume",

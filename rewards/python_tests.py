@@ -3,6 +3,7 @@
 import ast
 import builtins
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -36,26 +37,59 @@ def python_tests(
     tests: Sequence[str | Sequence[str] | None],
     run_context: Context,
     timeout: float = 10.0,
+    entry_point: Sequence[str | None] = (),
+    code_prompt: Sequence[str | None] = (),
     **_: Any,
 ) -> list[float | None]:
-    """The share of the row's tests that pass: pytest functions, or plain `assert` statements."""
+    """The share of the row's tests that pass: pytest functions, or plain `assert` statements.
 
-    def score(completion: str | Sequence[Mapping[str, Any]], row: str | Sequence[str] | None) -> float | None:
+    Where a row's `code_prompt` begins the function `entry_point`, as in HumanEval, a reply may be its body alone.
+    """
+
+    def score(
+        completion: str | Sequence[Mapping[str, Any]], row: str | Sequence[str] | None, name: Any, start: Any
+    ) -> float | None:
         if not row:
             return None
         text = completion if isinstance(completion, str) else completion[-1].get("content") or ""
-        return _score(text, row if isinstance(row, str) else "\n".join(row), run_context, timeout)
+        code, checks = _code(text), row if isinstance(row, str) else "\n".join(row)
+        if isinstance(start, str) and f"def {name}(" in start and (begun := _parsed(start)):
+            # The tests get the prompt's own helpers, which a reply could otherwise redefine to pass.
+            helpers = [ast.unparse(node) for node in begun.body if getattr(node, "name", None) != name]
+            code, checks = code and _completed(start, name, code), "\n".join([*helpers, checks])
+        return _score(code, checks, run_context, timeout)
 
+    unset = [None] * len(completions)
     with ThreadPoolExecutor(WORKERS) as pool:
-        return list(pool.map(score, completions, tests))
+        return list(pool.map(score, completions, tests, entry_point or unset, code_prompt or unset))
 
 
-def _score(reply: str, tests: str, context: Context, timeout: float) -> float:
-    test_file = _test_file(tests)
+def _code(reply: str) -> str:
     blocks = replies.code_blocks(reply)
     # A block that defines nothing is usually an example of use, or its output.
     blocks = [block for block in blocks if re.search(r"^(async def|def|class|import|from) ", block, re.M)] or blocks
-    code = "\n".join(blocks).encode(errors="replace")
+    return "\n".join(blocks)
+
+
+def _completed(start: str, name: str, code: str) -> str:
+    """The prompt's code and then the reply's, which is a whole function or the body of the one begun."""
+    if re.search(rf"^(async )?def {re.escape(name)}\(", code, re.M):
+        futures = re.findall(r"^from __future__ import .*\n", code, re.M)  # These must come first.
+        return "".join([*futures, start, "\n", re.sub(r"^from __future__ import .*\n", "", code, flags=re.M)])
+    indented = f"{start}\n{textwrap.indent(code, '    ')}"
+    return indented if _parsed(indented) else f"{start}\n    {code}"  # Only its first line lost its indentation.
+
+
+def _parsed(code: str) -> ast.Module | None:
+    try:
+        return stubs.parse(code)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def _score(solution: str, tests: str, context: Context, timeout: float) -> float:
+    test_file = _test_file(tests)
+    code = solution.encode(errors="replace")
     if not code or testing.reaching(code):
         return 0.0
     with open_sandbox(context) as sandbox:

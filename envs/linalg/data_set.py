@@ -7,7 +7,7 @@ from typing import Any
 
 from grpoctl import Context, Split, Task, UsageError, content_id, read_rows
 
-from ..prompt_rows import named_split
+from ..prompts import named_split
 from .tools import TOOLS, ToolError, value_of
 
 COLUMNS = ("query", "ground_truth", "stepwise_ground_truths")

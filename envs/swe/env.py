@@ -26,6 +26,7 @@ INSTRUCTIONS = (
 class Swe(Env):
     """Rebuild a function or a module of a Python project so that its tests pass."""
 
+    path_arguments = ("repo",)
     defaults: ClassVar[Mapping[str, Any]] = {
         "rollout.max_turns": 6,
         "rollout.max_new_tokens": 2048,

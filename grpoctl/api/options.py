@@ -88,7 +88,9 @@ GENERAL = {
 }
 # For `sft` and `dpo`, --data holds examples and not tasks.
 WARM_START = {
-    "--data": Option("warm_start.data", str, "FILE", "Examples in one of TRL's formats, or a Hub data set of them."),
+    "--data": Option("warm_start.data", str, "FILE", "A file of examples, or a Hub data set of them."),
+    "--prompt": replace(ENVIRONMENT["--prompt"], key="warm_start.prompt"),
+    "--answer": Option("warm_start.answer", str, "COLUMN", "The reply to learn, or the chosen one. May be dotted."),
     **PROMPTING,
     **TRAINING,
     "--num-train-epochs": Option(
@@ -98,7 +100,7 @@ WARM_START = {
 }
 DPO = {"--beta": Option("warm_start.dpo_beta", float, "BETA", "Higher keeps the policy nearer to its start.")}
 EVALUATION = {
-    **{flag: option for flag, option in ENVIRONMENT.items() if flag != "--data"},
+    **{flag: option for flag, option in ENVIRONMENT.items() if flag not in WARM_START},
     **{flag: PLAYING[flag] for flag in ("--max-turns", "--max-new-tokens", "--max-concurrency")},
 }
 _ALL = ENVIRONMENT | MODEL | PLAYING | TRAINING | GENERAL

@@ -75,6 +75,12 @@ class Env:
     reads_data: ClassVar[bool] = False
     """True for an environment whose tasks come from `context.data.path`, which `--data` sets."""
 
+    reads_columns: ClassVar[bool] = False
+    """True for one that reads that file with `grpoctl.read_tasks`, and so takes `--prompt` and `--answer`."""
+
+    path_arguments: ClassVar[Sequence[str]] = ()
+    """Arguments that may name a file or folder. One that does is stored as an absolute path."""
+
     def tasks(self, split: Split) -> Sequence[Task]:
         """A split's tasks in a fixed order. By default they hold only a seed, and no two splits share one."""
         seeds = {"train": range(10_000), "val": range(10_000, 10_100), "test": range(20_000, 20_100)}[split]

@@ -10,6 +10,8 @@ from .settings import Settings
 
 Layer = dict[str, Any]
 
+MAX_DEPTH = 64
+
 FIELDS = {
     f"{section}.{name}": field
     for section, holder in Settings.model_fields.items()
@@ -30,7 +32,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Layer:
         if isinstance(value, Mapping) and len(parts) < OPEN_DEPTH.get(setting, 2):
             layer |= flatten(value, f"{key}.")
         elif setting in FIELDS and len(parts) == OPEN_DEPTH.get(setting, 2):
-            layer[key] = value
+            layer[key] = _shallow(key, value)
         elif setting in OPEN_DEPTH:
             raise UsageError(f"{key} is not a setting. Write {setting}.{OPEN[setting]}=VALUE.")
         elif elsewhere := [known for known in FIELDS if known.endswith(f".{parts[-1]}")]:
@@ -38,6 +40,15 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Layer:
         else:
             raise unknown("setting", key, FIELDS)
     return layer
+
+
+def _shallow(key: str, value: Any) -> Any:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nested = (item for item in level if isinstance(item, Mapping | list))
+        if not (level := [part for item in nested for part in (item.values() if isinstance(item, Mapping) else item)]):
+            return value
+    raise UsageError(f"{key} nests over {MAX_DEPTH} levels deep, which is the limit. Flatten it.")
 
 
 def within(layer: Layer, *prefixes: str) -> Layer:

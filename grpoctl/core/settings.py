@@ -42,7 +42,7 @@ class DataSettings(Section):
     path: str | None = about(None, "A file of tasks, or a Hub data set.")
     eval_path: str | None = about(None, "A file that is the `val` split.")
     prompt: Text | None = about(None, "The prompt's column, or text with `{column}` places. Unset: by the layout.")
-    answer: Text | None = about(None, "The reference's column, which rewards get as `answer`. Unset: by the layout.")
+    answer: str | None = about(None, "The column that rewards get as `answer`. Unset: by the layout. Empty: no other.")
     continue_final_message: bool = about(False, "An assistant message that ends a prompt is the start of the reply.")
     holdout: Annotated[float, Field(ge=0, lt=0.5)] = about(
         0.1, "The share of a file that training holds out for `val`, and again for `test`. 0 evaluates nothing."
@@ -237,6 +237,10 @@ class WarmStartSettings(Section):
     """For `sft` and `dpo`, which also read the optimiser's settings from `train`."""
 
     data: str | None = about(None, "A file of examples, or a Hub data set, in place of `train.from_run`.")
+    prompt: str | None = about(None, "As `data.prompt`, for that file. Empty: `dpo` finds it in what both sides share.")
+    answer: str | None = about(
+        None, "The column of the reply, or of the chosen one. Empty: `sft` learns `prompt` whole."
+    )
     batch_size: Count = about(8, "Examples in each step.")
     min_reward: float | None = about(
         None, "`sft --from-run` imitates nothing below this. Unset: successes only, or if there are none, the mean."

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import UsageError
-from .json_rows import MAX_DEPTH, json_rows, too_deep
-from .table_rows import table_rows
-from .text import check_size, decode
+from ..core.layers import MAX_DEPTH
+from .json_rows import json_rows, too_deep
+from .table_rows import find_header, table_rows
+from .text import PROMPT_COLUMNS, check_size, decode
 
 _TEXT_READERS = {".jsonl": json_rows, ".ndjson": json_rows, ".json": json_rows, ".csv": table_rows, ".tsv": table_rows}
-_SUFFIXES = (*_TEXT_READERS, ".parquet", ".txt", ".gz", ".xlsx")
+_UNREAD = (".yaml", ".yml", ".toml", ".xml", ".html", ".xls", ".arrow", ".pkl")
+_SUFFIXES = (*_TEXT_READERS, *_UNREAD, ".parquet", ".txt", ".gz", ".xlsx")
 _HUB = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(:(?P<config>[^@]+))?(@(?P<split>.+))?")
 
 
@@ -61,9 +63,22 @@ def _file(name: str, path: Path, version: tuple[int, int]) -> list[Row]:
         raise UsageError(f"{name} is a Git LFS pointer, not the data. Run `git lfs pull`.")
     if path.suffix.lower() == ".parquet" or (raw.startswith(b"PAR1") and raw.endswith(b"PAR1")):
         return _rows(enumerate(_parquet(raw, name), 1), name)
-    text = decode(raw, name)
-    guess = json_rows if re.match(r'\s*(\[\s*)?\{\s*"', text) else _lines
-    return _rows(_TEXT_READERS.get(path.suffix.lower(), guess)(text, name), name)
+    if path.suffix.lower() in _UNREAD:
+        raise UsageError(f"{name}: {path.suffix} files are not read. Save the rows as JSONL, CSV or Parquet.")
+    return _rows(_TEXT_READERS.get(path.suffix.lower(), _any_text)(decode(raw, name), name), name)
+
+
+def _any_text(text: str, name: str) -> Iterator[tuple[int, Any]]:
+    """JSON, a table such as Excel's "Unicode text", or else a prompt on each line."""
+    if re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return json_rows(text, name)
+    line, delimiter, names = find_header(text.split("\n", 20)[:20])
+    known = sum(column.lower() in (*PROMPT_COLUMNS, "answer") for column in names)
+    words = all(column.isidentifier() for column in names if column)
+    table = names[1:] and (
+        known > 1 or (known and delimiter == "\t") or (words and line == 1 and (known or delimiter == "\t"))
+    )
+    return table_rows(text, name) if table else _lines(text, name)
 
 
 def _lines(text: str, name: str) -> Iterator[tuple[int, Any]]:
@@ -88,11 +103,12 @@ def _data_set(name: str, config: str | None, split: str | None) -> list[Row]:
     import datasets
 
     try:
-        loaded = datasets.load_dataset(name, config, split=split)
+        saved = any(Path(name, marker).is_file() for marker in ("state.json", "dataset_dict.json"))
+        loaded = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, config, split=split)
     except Exception as error:  # The library has no common base for network, naming and format errors.
         reason = " ".join(str(error).split())[:300]
         raise UsageError(f"{name} is no file, and did not load as a data set: {reason}") from error
-    parts = {split: loaded} if split else loaded
+    parts = loaded if isinstance(loaded, dict) else {split or "train": loaded}
     rows: list[Row] = []
     for part, table in parts.items():
         label = {"split": str(part)} if len(parts) > 1 else {}

@@ -1,6 +1,6 @@
 """Reading text in the encodings that editors and spreadsheets save."""
 
-import codecs
+import math
 import re
 import warnings
 
@@ -9,52 +9,36 @@ from ..core.errors import UsageError
 MAX_ROW = 32_000_000
 """Characters in one row. R2E-Gym's rows, which hold whole files, reach millions."""
 
-PROMPT_COLUMNS = ("prompt", "text", "question", "messages")
+PROMPT_COLUMNS = ("prompt", "instruction", "question", "problem", "messages", "conversations", "text", "input")
 
-# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+# By preference. The library's own first choice for UTF-8 with a few accents is often Windows-1252.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "utf_16_le", "utf_16_be"]
 
 
 def decode(raw: bytes, name: str) -> str:
     """The text, with every line ending as `\\n`. Split it on that alone: `splitlines` also breaks at U+2028."""
-    encoding = _encoding(raw)
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise UsageError(
-            f"{name}:{line}: this line is not valid {encoding.upper()}. Save the file as UTF-8."
-        ) from error
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise UsageError(
-            f"{name}:{line}: a NUL byte, so this is not text. Remove it, or save the data as JSONL or CSV."
+    from charset_normalizer import from_bytes
+
+    matches = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    match = min(matches, key=lambda match: _rank(str(match), match.encoding), default=None)
+    if match is None or "\0" in (text := str(match)):
+        raise UsageError(f"{name} has NUL or other bytes that are not text. Remove them, and save it as UTF-8.")
+    if match.encoding == "cp1252" and (sample := re.search(r"\w{0,20}[^\0-\x7f].{0,20}", text)):
+        warnings.warn(
+            f"{name} is not UTF-8, so it was read as Windows-1252. If {sample[0]!r} is garbled, save it as UTF-8.",
+            stacklevel=1,
         )
-    if encoding == "windows-1252":
-        warnings.warn(f"{name} is not UTF-8, so it was read as Windows-1252.", stacklevel=1)
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     text = re.sub("^\ufeff+", "", text, flags=re.MULTILINE).rstrip("\x1a")  # Joined files keep each one's mark.
     fenced = re.fullmatch(r"```\w*(\n.*)\n```\s*", text, re.DOTALL)  # Pasted from a chat.
     return fenced[1] if fenced else text
 
 
+def _rank(text: str, encoding: str) -> tuple[bool, bool, int]:
+    """Any even number of bytes is some UTF-16, but then one without lines."""
+    return "\n" not in text and "\r" not in text, "\0" in text, _ENCODINGS.index(encoding)
+
+
 def check_size(size: int, source: str) -> None:
     if size > MAX_ROW:
         raise UsageError(f"{source}: this row has over {MAX_ROW:,} characters, which is the limit. Shorten or drop it.")
-
-
-def _encoding(raw: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if raw.startswith(mark):
-            return encoding
-    even, odd = raw[:400:2].count(0), raw[1:400:2].count(0)
-    if max(even, odd) > 4 * min(even, odd) + 2:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    # Where some bytes do form UTF-8, the rest is damage, and Windows-1252 would silently garble the good part.
-    return "windows-1252" if not raw.isascii() and raw.decode("utf-8", "ignore").isascii() else "utf-8"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..core.env import Env
 from ..core.errors import UsageError
 from ..core.layers import Layer, build, changed, flatten, within, without
 from ..core.progress import log
@@ -23,6 +24,8 @@ DEFAULT_MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": "Qwen/Qw
 WARM_STARTS = ("sft", "dpo")
 ENVIRONMENT = ("env", "data", "reward", "judge", "sandbox")
 PICKS = ("rollout.policy", "rollout.split", "rollout.seeds", "rollout.task_ids", "rollout.max_tasks")
+COLUMNS = ("data.prompt", "data.answer", "data.continue_final_message")
+PROMPTING = ("rollout.system", "rollout.chat_template_kwargs", "rollout.prefill", "rollout.stop")
 NEVER_INHERITED = (
     "model.device",
     "reward.shuffle",
@@ -84,9 +87,15 @@ def configure(
     path = given.get("data.path")
     if path and ("data.path" in flatten(asked.settings) or path != inherited.get("data.path")):
         given.setdefault("data.use_splits", False)  # A project's config may name the very file that the run split.
+    if path and path != inherited.get("data.path"):
+        if dropped := [key for key in COLUMNS if inherited.get(key) and key not in given]:
+            log.info(f"Not inherited, as it was chosen for another file: {', '.join(dropped)}.")
+        inherited = without(inherited, *COLUMNS)
     chosen = _merge(inherited, given)
     if chosen.get("env.name") != inherited.get("env.name"):  # Its lengths and sizes were for the other environment.
         chosen = _merge(without(inherited, "rollout", "eval"), given)
+        if start.run and not has_tasks(start.run.settings):  # It had no environment, so these go with the adapter.
+            chosen = within(inherited, *PROMPTING) | chosen
     if "env.name" not in chosen and source.run and not chosen.get("data.path"):
         chosen = _merge(_inherited(source.run, kind), chosen)
     if chosen.get("data.path") or (kind in WARM_STARTS and chosen.get("warm_start.data")):
@@ -97,6 +106,7 @@ def configure(
     for key, flag in {"data.path": "--data", "data.eval_path": "--eval-data"}.items():
         if chosen.get(key) and not env_class.reads_data:
             raise UsageError(f"{chosen['env.name']} does not read {flag}. Your own class does with reads_data = True.")
+    chosen = _with_paths(_with_columns(chosen, kind, env_class), env_class)
     device = device_for(chosen.get("model.device", "auto"))
     below = flatten(env_class.defaults) | (flatten(env_class.cpu_defaults) if device == "cpu" else {})
     below = without(below, "train") if kind in WARM_STARTS else below  # An environment's rate and length are GRPO's.
@@ -135,6 +145,30 @@ def _normalised(layer: Layer) -> Layer:
     return layer
 
 
+def _with_columns(layer: Layer, kind: str, env_class: type[Env]) -> Layer:
+    """Refuse a choice of columns that nothing would read. Where a run's only file holds examples, it is for those."""
+    layer = dict(layer)
+    for name in ("prompt", "answer"):
+        if kind in WARM_STARTS and layer.get("warm_start.data") and not layer.get("data.path"):
+            layer.setdefault(f"warm_start.{name}", layer.pop(f"data.{name}", None))
+        elif kind in WARM_STARTS and layer.get(f"warm_start.{name}") and not layer.get("warm_start.data"):
+            raise UsageError(f"--{name} names columns of --data FILE, and {kind} was given no file. Leave it out.")
+    for key, flag in zip(COLUMNS, ("--prompt", "--answer", COLUMNS[2]), strict=True):
+        if layer.get(key) and not (layer.get("data.path") and env_class.reads_columns):
+            raise UsageError(
+                f"{flag} is for a file of prompts, and {layer['env.name']} reads none here. "
+                "Leave it out, or give --data FILE with no --env."
+            )
+    return layer
+
+
+def _with_paths(layer: Layer, env_class: type[Env]) -> Layer:
+    """A URL, or a name that is no path, stays as it is."""
+    given = {key: layer.get(key) for key in (f"env.args.{name}" for name in env_class.path_arguments)}
+    paths = {key: Path(value).expanduser() for key, value in given.items() if value and isinstance(value, str)}
+    return layer | {key: str(path.resolve()) for key, path in paths.items() if path.exists()}
+
+
 def _merge(*layers: Layer) -> Layer:
     merged: Layer = {}
     for layer in layers:
@@ -161,7 +195,7 @@ def _inherited(run: Run | None, kind: str) -> Layer:
         return {}
     layer = without(flatten(run.settings), *NEVER_INHERITED, *MACHINERY, "run.report_to", "warm_start")
     if not has_tasks(run.settings):
-        layer = without(layer, *ENVIRONMENT, "rollout", "eval")
+        layer = without(layer, *ENVIRONMENT, "rollout", "eval") | within(layer, *PROMPTING)
     if run.kind in WARM_STARTS:  # These describe how its examples were collected, perhaps one to a task.
         layer = without(layer, "rollout.num_generations", "rollout.temperature")
     if not (kind == run.kind == "train"):  # One kind's rate and length say nothing about another's.

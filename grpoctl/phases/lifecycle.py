@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Callable
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any
 
 from ..core.errors import UsageError
@@ -14,7 +15,8 @@ from ..registry.metrics import read_metrics
 from ..registry.runs import Run, claim, create_run, discard_if_empty, get_run, update_run
 from ..registry.verdicts import Verdicts
 from .configuration import device_for
-from .provenance import input_hashes, refuse_changes, versions
+from .layouts import columns_begun_with, misread
+from .provenance import Changed, input_hashes, refuse_changes, versions
 from .references import Reference, resolve
 from .remote import open_judge
 from .session import Result, Session, Work
@@ -42,7 +44,7 @@ def begin(
         parent=parent and parent.partition("@")[0],
         parent_step=start.step,
         settings=settings.model_dump(),
-        provenance={"versions": versions(), "hashes": input_hashes(settings, start), **provenance},
+        provenance={"versions": versions(), "hashes": input_hashes(settings, start), "columns": {}, **provenance},
     ) as run:
         try:
             return _carry_out(home, run, start, work, on_progress)
@@ -70,13 +72,17 @@ def carry_on(
             )
         device_for(settings.model.device)
         updates = read_metrics(home, name).get("loss")
-        amend(run)
+        old = "columns" not in run.provenance
+        amend(replace(run, settings=columns_begun_with(name, settings, run.kind).model_dump()) if old else run)
         try:
             return _carry_out(home, update_run(home, name, status="running", error=None), start, work, on_progress)
-        except UsageError:
+        except UsageError as error:
             if read_metrics(home, name).get("loss") == updates:  # It was refused, so it stays as it was.
                 kept = {key: getattr(run, key) for key in ("settings", "provenance", "result", "error")}
                 update_run(home, name, status="interrupted" if run.status == "running" else run.status, **kept)
+            from_file = old and bool(settings.data.path or settings.warm_start.data)
+            if from_file and isinstance(error, Changed) and error.inputs[0].endswith((" tasks", " examples")):
+                raise misread(name, "Its rows now give other prompts than those that it stored.") from error
             raise
 
 
@@ -88,6 +94,7 @@ def _carry_out(home: Home, run: Run, start: Reference, work: Work, on_progress: 
             open_world(settings, run.owner, home.cache, judge) as world,
             closing(Session(home, run, world, start, on_progress)) as session,
         ):
+            session.note(columns={} if run.kind == "rescore" else world.columns)
             result = {"run": run.name, **work(session)}
         update_run(home, run.name, status="done", result=result)
     except BaseException as error:

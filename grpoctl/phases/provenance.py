@@ -2,7 +2,7 @@
 
 import hashlib
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,17 @@ from .references import Reference
 
 LIBRARIES = ("grpoctl", "torch", "transformers", "peft", "trl", "bitsandbytes")
 EDGE_BYTES = 2**20
+
+
+class Changed(UsageError):
+    """An input is not what it was when the run began."""
+
+    def __init__(self, run: str, inputs: Sequence[str]) -> None:
+        self.inputs = inputs
+        super().__init__(
+            f"{run} cannot go on, because {' and '.join(inputs)} changed since it began. "
+            "Put that back as it was, or start a new run."
+        )
 
 
 def versions() -> dict[str, str]:
@@ -70,9 +81,6 @@ def refuse_changes(run: str, stored: Mapping[str, Any], present: Mapping[str, An
     """A script's globals only warn: one may be a time or a log's name, which could never be put back."""
     differing = [name for name in stored if stored[name] != present.get(name)]
     if changed := [name for name in differing if not name.startswith(GLOBALS)]:
-        raise UsageError(
-            f"{run} cannot go on, because {' and '.join(changed)} changed since it began. "
-            "Put that back as it was, or start a new run."
-        )
+        raise Changed(run, changed)
     if differing:
         log.warning(f"Since {run} began, {' and '.join(differing)} changed. Its grades from here on may differ.")

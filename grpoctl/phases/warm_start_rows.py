@@ -1,33 +1,36 @@
-"""`--data` for `sft` and `dpo`: rows in TRL's standard and conversational formats."""
+"""`--data` for `sft` and `dpo`: a file's rows as chats or documents to learn from."""
 
-import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..core.episode import Episode
 from ..core.errors import UsageError
-from ..core.messages import Message
+from ..core.messages import Message, with_system
 from ..core.progress import log
+from ..core.settings import Settings
+from ..inputs.chats import chat_of, is_chat, refuse_markup
+from ..inputs.columns import Data, Layout, at, cell, choose_layout, with_carried
 from ..inputs.rows import read_rows
 from .warm_start_tokens import Demonstration, transcript
 
-COLUMNS = {"sft": "prompt and completion, messages, or text", "dpo": "chosen and rejected, with or without prompt"}
 # Training without these would quietly teach something else than the row means.
-UNSUPPORTED_COLUMNS = ("tools", "chat_template_kwargs", "image", "images")
-UNSUPPORTED_IN_REPLIES = ("tool_calls", "function_call", "reasoning_content", "thinking")
+UNSUPPORTED_COLUMNS = ("image", "images")
+UNSUPPORTED_IN_REPLIES = ("function_call", "reasoning_content", "thinking")
 
 
-def from_file(path: str, kind: str) -> list[Demonstration]:
+def from_file(settings: Settings, kind: str) -> list[Demonstration]:
+    chosen, path = settings.warm_start, settings.warm_start.data or ""
     rows = read_rows(path)
+    layout = choose_layout(rows, path, chosen.prompt, chosen.answer, kind)
     demonstrations = []
     for row in rows:
-        data = {key.lower(): value for key, value in row.data.items() if value is not None}
-        if str(data.get("split", "train")).strip().lower().startswith("train"):
-            try:
-                demonstrations.append(Demonstration(row.source, _sides(data, kind)))
-            except UsageError as error:
-                raise UsageError(f"{row.source}: {error}") from error
+        if str(cell(row.data, "split") or "train").strip().lower().startswith("train"):
+            with at(row.source):
+                demonstrations.append(
+                    Demonstration(row.source, _sides(row.data, layout, kind, settings.rollout.system))
+                )
     if not demonstrations:
         raise UsageError(f"No row of {path} has the split `train`. Rename that column to train on every row.")
     if len(demonstrations) < len(rows):
@@ -35,75 +38,91 @@ def from_file(path: str, kind: str) -> list[Demonstration]:
     return demonstrations
 
 
-def _sides(data: Mapping[str, Any], kind: str) -> tuple[Episode, ...] | tuple[str, ...]:
-    if unsupported := [name for name in UNSUPPORTED_COLUMNS if data.get(name)]:
+def _sides(row: Data, layout: Layout, kind: str, system: str | None) -> tuple[Episode, ...] | tuple[str, ...]:
+    if unsupported := [name for name in UNSUPPORTED_COLUMNS if cell(row, name)]:
         raise UsageError(f"the column {unsupported[0]} is not supported. Put what it says into the messages' text.")
-    if data.get("label") is False:
+    if str(cell(row, "label")).strip().lower() == "false":
         raise UsageError("its label is false, and unpaired preferences are not supported. Drop such rows.")
-    if kind == "dpo" and data.keys() >= {"chosen", "rejected"}:
-        return _pair(data)
-    if kind == "sft" and data.keys() >= {"prompt", "completion"}:
-        return (_checked(_chat(data["prompt"], "user"), _chat(data["completion"], "assistant")),)
-    if kind == "sft" and "messages" in data:
-        messages = _chat(data["messages"], "user")
-        first = next((place for place, message in enumerate(messages) if message.role == "assistant"), len(messages))
-        return (_checked(messages[:first], messages[first:]),)
-    if kind == "sft" and "text" in data:
-        return (_text(data["text"]),)
-    raise UsageError(f"{kind} needs the columns {COLUMNS[kind]} (found: {', '.join(data):.200}).")
+    sides, carried = _pair(row, layout) if kind == "dpo" else [_example(row, layout)], layout.carried_in(row)
+    if chats := [side for side in sides if not isinstance(side, str)]:
+        return tuple(_checked(prompt, completion, carried, system) for prompt, completion in chats)
+    if system or any(carried.values()):
+        raise UsageError(
+            "this text is learnt without a chat template, so it has no place for a system message, tools or "
+            "template arguments. Leave them out, or name a prompt and a reply with --prompt and --answer."
+        )
+    return tuple(map(str, sides))
 
 
-def _pair(data: Mapping[str, Any]) -> tuple[Episode, ...] | tuple[str, ...]:
-    values = [_parsed(data[side]) for side in ("chosen", "rejected")]
-    if "prompt" not in data and not any(isinstance(value, list) for value in values):
-        return tuple(map(_text, values))
-    chosen, rejected = (_chat(value, "assistant") for value in values)
-    if "prompt" in data and all(side[0].role == "assistant" for side in (chosen, rejected)):
-        return tuple(_checked(_chat(data["prompt"], "user"), side) for side in (chosen, rejected))
+Side = str | tuple[list[Message], list[Message]]
+
+
+def _example(row: Data, layout: Layout) -> Side:
+    whole = cell(row, column := layout.column_in(row))
+    if layout.answer and (cell(row, layout.answer) is not None or not layout.prompt[1:]):
+        return _prompt(row, layout), _reply(row, layout.answer)
+    if column.lower() == "text" and not is_chat(whole):
+        return _document(whole)
+    messages = _prompt(row, layout)
+    first = next((place for place, message in enumerate(messages) if message.role == "assistant"), len(messages))
+    return messages[:first], messages[first:]
+
+
+def _pair(row: Data, layout: Layout) -> Sequence[Side]:
+    columns = (layout.answer or "chosen", "rejected")
+    chosen, rejected = (_reply(row, column) for column in columns)
+    if not (layout.prompt or any(is_chat(cell(row, column)) for column in columns)):
+        texts = [_document(cell(row, column)) for column in columns]
+        if texts[0].lstrip()[0] != texts[1].lstrip()[0]:
+            raise UsageError("there is no prompt, and the two sides share no start. Name it with --prompt COLUMN.")
+        return texts
+    if layout.prompt and all(side[0].role == "assistant" for side in (chosen, rejected)):
+        return [(_prompt(row, layout), side) for side in (chosen, rejected)]
     shared = 0  # Each side is a whole chat, and the prompt is what they begin with.
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
         shared += 1
-    return tuple(_checked(side[:shared], side[shared:]) for side in (chosen, rejected))
+    return [(side[:shared], side[shared:]) for side in (chosen, rejected)]
 
 
-def _checked(prompt: list[Message], completion: list[Message]) -> Episode:
+def _prompt(row: Data, layout: Layout) -> list[Message]:
+    """Plain text is a user's message, since the policy only ever plays through its chat template."""
+    prompt = layout.prompt_in(row)
+    return [Message("user", prompt)] if isinstance(prompt, str) else prompt
+
+
+def _reply(row: Data, column: str) -> list[Message]:
+    if (value := cell(row, column)) in (None, []):
+        raise UsageError(f"there is no {column}. Fill it in or drop the row.")
+    if is_chat(value) or isinstance(value, dict):
+        return chat_of([value] if isinstance(value, dict) else value)
+    return [Message("assistant", value if isinstance(value, str) else json.dumps(value))]
+
+
+def _document(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise UsageError(f"expected some text, not {value!r:.80}.")
+    return value
+
+
+def _checked(prompt: list[Message], completion: list[Message], carried: Data, system: str | None) -> Episode:
     replies = [message for message in completion if message.role == "assistant"]
     if not any(message.content.strip() for message in prompt):
         raise UsageError("the prompt is empty, or the two sides do not share it. Fill it in or drop the row.")
     if unsupported := [key for reply in replies for key in UNSUPPORTED_IN_REPLIES if reply.extra.get(key)]:
         raise UsageError(f"a reply has {unsupported[0]}. Write that into its content, as the model should say it.")
     if not replies:
-        raise UsageError("there is no assistant's reply to learn from. Add one or drop the row.")
-    return transcript(prompt, completion)
+        raise UsageError("there is no assistant's reply to learn from. Add one, or name its column with --answer.")
+    if not carried.get("tools") and any(reply.extra.get("tool_calls") for reply in replies):
+        raise UsageError("a reply has tool_calls, but the row has no tools. Give their schemas in a column `tools`.")
+    refuse_markup(prompt)
+    return transcript(with_system(with_carried(prompt, carried), system), list(map(_spelt, completion)))
 
 
-def _text(value: Any) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise UsageError(f"expected some text, not {value!r:.80}.")
-    return value
-
-
-def _parsed(value: Any) -> Any:
-    if isinstance(value, str) and value.startswith("[") and '"role"' in value:
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)  # A chat in a CSV cell.
-    return value
-
-
-def _chat(value: Any, role: str) -> list[Message]:
-    """Plain text is one message of `role`, since the policy only ever plays through its chat template."""
-    value = _parsed(value)
-    if isinstance(value, str | int | float):
-        return [Message(role, value if isinstance(value, str) else json.dumps(value))]
-    if value and isinstance(value, list) and all(isinstance(item, dict) for item in value):
-        with contextlib.suppress(TypeError):
-            return [_message(item) for item in value]
-    raise UsageError(f"expected text, or a list of messages with a role and text as content, not {value!r:.80}.")
-
-
-def _message(item: dict[str, Any]) -> Message:
-    fields = {key.lower(): value for key, value in item.items() if value is not None}  # Parquet pads with None.
-    parts = fields.get("content")
-    if isinstance(parts, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
-        fields["content"] = "".join(part.get("text") for part in parts)
-    return Message.of(fields | {"role": str(fields.get("role", "")).lower()})
+def _spelt(message: Message) -> Message:
+    """A reply's calls in the plain format, which is later respelt as the model writes them."""
+    if not (calls := message.extra.get("tool_calls")):
+        return message
+    functions = [call.get("function") or call for call in calls]
+    plain = [{"name": function.get("name"), "arguments": function.get("arguments") or {}} for function in functions]
+    tagged = [f"<tool_call>{json.dumps(call, ensure_ascii=False)}</tool_call>" for call in plain]
+    return replace(message, content="\n".join(filter(None, [message.content, *tagged])), extra={})

@@ -3,24 +3,28 @@
 import inspect
 import traceback
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..core.env import Context, Env
 from ..core.errors import UsageError, unknown
 from ..core.messages import Message, with_system
 from ..core.settings import Settings
 from ..core.task import Split, Task
+from ..inputs.chats import refuse_markup
+from ..inputs.columns import at, choose_layout
 from ..inputs.plugins import find_env, instantiate
+from ..inputs.rows import read_rows
+from ..inputs.tasks import numbered
 from ..rollout.judge import Judge
 from ..rollout.ray_envs import remote_envs
 from ..rollout.reward_functions import RewardFunctions
 from ..rollout.tools import with_tools
 from ..sandbox.choose import remove_leftovers
+from .layouts import announce
 
 if TYPE_CHECKING:
     from ..rollout.chat import Chat
@@ -34,6 +38,9 @@ class World:
         self.rewards, self.judge = rewards, judge
         self._name, self._system = settings.env.name, settings.rollout.system
         self._tasks: dict[Split, list[Task]] = {}
+        self._data = settings.data
+        self._blanks: dict[str, Task] = {}
+        self.originals: dict[str, str] = {}  # The id that the environment gave each task, which repeats share.
         _check_arguments(self.env_class, settings.env.args)
         self._make_here = partial(instantiate, self.env_class, settings.env.args, context)
         self.make_env: Callable[[], Env] = self._make_here
@@ -42,17 +49,29 @@ class World:
         if not (self.env_class.rewarded or self.rewards or self.judge):
             raise UsageError(f"{self._name} has no reward of its own. Add --reward NAME or --reward FILE.py:FUNCTION.")
 
+    @cached_property
+    def columns(self) -> dict[str, Any]:
+        """What became of the columns of each file of tasks. Asking also says it."""
+        data, found = self._data, {}
+        for path in filter(None, (data.path, data.eval_path) if self.env_class.reads_columns else ()):
+            layout = choose_layout(read_rows(path), path, data.prompt, data.answer)
+            found[path] = announce(path, layout, "tasks")
+            kept = [*layout.unused(), *layout.carried, *(["answer"] if layout.answer else [])]
+            self._blanks[path] = Task(path, dict.fromkeys(kept), source=path)
+        return found
+
     def tasks(self, split: Split) -> list[Task]:
         if split not in self._tasks:
+            _ = self.columns
             with self._asking() as env:
                 tasks = list(env.tasks(split))
             if strays := [task for task in tasks if not (isinstance(task, Task) and isinstance(task.id, str))]:
                 raise UsageError(f"tasks() must give grpoctl.Task objects with string ids, not {strays[0]!r:.100}.")
-            if repeated := [name for name, count in Counter(task.id for task in tasks).items() if count > 1]:
-                raise UsageError(
-                    f"{self._name} has several {split} tasks with the id {repeated[0]!r}. Ids must differ."
-                )
-            self._tasks[split] = tasks
+            first = {task.id: task for task in reversed(tasks)}
+            if clash := next((task for task in tasks if not same_task(task, first[task.id])), None):
+                raise UsageError(f"{self._name} has several {split} tasks with the id {clash.id!r}. Ids must differ.")
+            self._tasks[split] = numbered(tasks)
+            self.originals |= {kept.id: task.id for kept, task in zip(self._tasks[split], tasks, strict=True)}
         return self._tasks[split]
 
     def prompts(self, tasks: Sequence[Task]) -> list[list[Message] | None]:
@@ -63,13 +82,16 @@ class World:
 
     def playable(self, tasks: Sequence[Task], chat: "Chat | None") -> list[Task]:
         """Check that the rewards can grade the tasks, and leave out those whose prompt fills the context."""
+        # A column that only a file's other rows have is still a column.
+        blanks = [blank for path, blank in self._blanks.items() if tasks and str(tasks[0].source).startswith(path)]
         if self.rewards:
-            self.rewards.check(tasks)
+            self.rewards.check([*tasks, *blanks])
         if self.judge:
-            self.judge.check(tasks)
+            self.judge.check([*tasks, *blanks])
         if chat is None:
             return list(tasks)
-        pairs = zip(tasks, self.prompts(tasks), strict=True)
+        pairs = list(zip(tasks, self.prompts(tasks), strict=True))
+        refuse_own_markup(((task.source or task.id, prompt) for task, prompt in pairs if prompt), chat)
         long = {task.id: task.source or task.id for task, prompt in pairs if prompt and not chat.fits(prompt)}
         if long:
             named = ", ".join(list(long.values())[:10]) + (", ..." if len(long) > 10 else "")
@@ -109,6 +131,21 @@ def open_world(settings: Settings, owner: str, cache: Path, judge: Judge | None 
             yield world
     finally:
         remove_leftovers(context)
+
+
+def same_task(one: Task, other: Task) -> bool:
+    """Whether two tasks with one id are a repeat, and not a clash of ids."""
+    return one is other or (one.data == other.data and bool(one.data or one.seed == other.seed))
+
+
+def refuse_own_markup(prompts: Iterable[tuple[str, Sequence[Message]]], chat: "Chat") -> None:
+    """Refuse a prompt, by its source, that has already been through this model's chat template."""
+    tokens = [token.content for token in chat.tokenizer.added_tokens_decoder.values() if token.special]
+    before, _, after = chat.tokenizer.decode(chat.prompt([Message("user", "QQQ")])).partition("QQQ")
+    frame = (before.strip().rpartition("\n")[2], after.strip())
+    for source, prompt in prompts:
+        with at(source):
+            refuse_markup(prompt, tokens, frame)
 
 
 def _check_arguments(env_class: type[Env], arguments: dict[str, object]) -> None:

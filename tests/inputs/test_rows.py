@@ -41,6 +41,12 @@ def test_encodings_and_line_endings_change_nothing(read, name, text, ending, enc
     assert data(read(name, text.replace("\n", ending).encode(encoding))) == ROWS
 
 
+def test_text_that_is_not_utf_8_is_shown_as_it_was_read(read):
+    with pytest.warns(UserWarning, match="Windows-1252. If 'CafÃ©' is garbled"):
+        read("a.txt", "Café\n".encode() + b"\xe9")
+
+
+@pytest.mark.filterwarnings("ignore:.*only its rows are read")
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -140,8 +146,8 @@ REFUSED = [
     ("a.csv", "prompt,a,a\n1,2,3", "two columns are named 'a'"),
     ("a.csv", "prompt,answer\n", "no rows"),
     ("a.jsonl", "", "no rows"),
-    ("a.txt", "é\n".encode() + b"\xe9", r"a\.txt:2: .*not valid UTF-8"),
-    ("a.txt", "one\ntwo\0", r"a\.txt:2: a NUL byte"),
+    ("a.txt", b"one\n\x81\x8d\xe9", "bytes that are not text"),
+    ("a.txt", "one\ntwo\0", r"a\.txt has NUL"),
     ("a.xlsx", b"PK\x03\x04", "Save the sheet as CSV"),
     ("a.parquet", b"PAR1 cut", "not a whole Parquet file"),
     ("a.jsonl.gz", gzip.compress(b"{}")[:-4], "Cannot read"),

@@ -103,4 +103,4 @@ def test_splits_that_overlap_are_refused(cli, write, tiny_model):
             def step(self, reply): ...
     """
     message = cli("train", "--model", tiny_model, "--env", write("same.py", source) + ":Same", status=2).stderr
-    assert "in both train and val" in message
+    assert "Every train task is also in val or test" in message

@@ -233,15 +233,15 @@ def refusal(cli, tiny_model, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "row", "cause"),
     [
-        ("sft", PAIRS[0], "needs the columns prompt and completion"),
-        ("dpo", {"prompt": "Q", "chosen": "A", "rejected": None}, "needs the columns chosen and rejected"),
+        ("sft", PAIRS[0], "there is no completion"),
+        ("dpo", {"prompt": "Q", "chosen": "A", "rejected": None}, "there is no rejected"),
         ("sft", {"prompt": " ", "completion": "A"}, "the prompt is empty"),
         ("sft", {"messages": [user("Q")]}, "no assistant's reply"),
-        ("sft", {"messages": [{"from": "human", "value": "Q"}]}, "messages with a role"),
+        ("sft", {"messages": [{"by": "human", "value": "Q"}]}, "each have a role"),
         ("sft", {"messages": [user("Q"), assistant("") | {"tool_calls": [{}]}]}, "tool_calls"),
-        ("sft", ROWS[0] | {"tools": [{}]}, "tools is not supported"),
+        ("sft", ROWS[0] | {"images": ["a.png"]}, "images is not supported"),
         ("sft", ROWS[0] | {"label": False}, "label is false"),
-        ("sft", {"text": ""}, "expected some text"),
+        ("sft", {"text": " "}, "expected some text"),
         ("dpo", {"chosen": [user("Q"), assistant("A")], "rejected": [user("R"), assistant("B")]}, "do not share"),
     ],
 )

@@ -1,0 +1,82 @@
+"""The columns that a run uses: saying them, and keeping those of a run that 0.1.0 began."""
+
+from typing import Any
+
+from ..core.errors import UsageError
+from ..core.layers import Layer, changed
+from ..core.progress import log
+from ..core.settings import Settings
+from ..inputs.columns import Layout, choose_layout
+from ..inputs.plugins import find_env
+from ..inputs.rows import read_rows
+from ..inputs.tasks import read_tasks
+
+PROMPTS_OF_0_1 = {"tasks": ("prompt", "text", "question", "messages"), "sft": ("messages", "text"), "dpo": ("prompt",)}
+
+
+def announce(path: str, layout: Layout, kind: str) -> dict[str, Any]:
+    """Say in one line what became of a file's columns, and give the same for the run to store."""
+    consumed = {"tasks": ("split", "scenario", "difficulty"), "sft": ("split",), "dpo": ("split", "rejected")}[kind]
+    unused = [column for column in layout.unused() if column.lower() not in consumed]
+    prompt = (" and " if layout.template else " or ").join(layout.shown)
+    said = [f"prompt from {prompt}" if prompt else "prompt from what both sides share"]
+    if kind == "dpo":
+        said.append(f"replies from {layout.answer} and rejected")
+    else:
+        said.append(f"answer from {layout.answer}" if layout.answer else "no answer column")
+    said += [f"tests from {', '.join(layout.tests)}"] if layout.tests else []
+    said += [f"the model also gets {', '.join(layout.carried)}"] if layout.carried else []
+    if unused:
+        said.append(f"unused{', unless a reward asks for them' if kind == 'tasks' else ''}: {', '.join(unused):.300}")
+    log.info(f"{path.rpartition('/')[2]}: {'; '.join(said)}.")
+    return {"prompt": list(layout.prompt), "answer": layout.answer, "carried": list(layout.carried), "unused": unused}
+
+
+def columns_begun_with(name: str, settings: Settings, kind: str) -> Settings:
+    """The settings under which a run of 0.1.0, which had no choice of columns, reads the ones that it did then."""
+    layer: Layer = {}
+    try:
+        if kind != "rescore" and settings.data.path and find_env(settings.env.name).reads_columns:
+            paths = [path for path in (settings.data.eval_path, settings.data.path) if path]
+            for path in paths:
+                layer |= _kept(name, path, "tasks", "data")
+            for path in paths:
+                read_tasks(path, changed(settings, layer).data)
+        if kind in ("sft", "dpo") and settings.warm_start.data:
+            layer |= _kept(name, settings.warm_start.data, kind, "warm_start")
+            from .warm_start_rows import from_file  # It brings in torch.
+
+            from_file(changed(settings, layer), kind)
+    except UsageError as error:
+        raise misread(name, str(error)) from error
+    return changed(settings, layer)
+
+
+def misread(name: str, reason: str) -> UsageError:
+    return UsageError(
+        f"{name} cannot go on: grpoctl 0.1.0 began it and, unless its file has changed, misread that file. "
+        f"Start a new run.\n{reason}"
+    )
+
+
+def _kept(name: str, path: str, kind: str, section: str) -> Layer:
+    rows = read_rows(path)
+    columns = {key.lower() for row in rows for key in row.data}
+    paired = kind == "sft" and columns >= {"prompt", "completion"}
+    then = "prompt" if paired else next((column for column in PROMPTS_OF_0_1[kind] if column in columns), "")
+    if not then and kind != "dpo":
+        raise UsageError(
+            f"{path} has the columns {', '.join(sorted(columns)):.200}, and it took another for the prompt."
+        )
+    layer = {f"{section}.answer": "completion" if paired else ""}
+    try:
+        now = choose_layout(rows, path, kind=kind)
+    except UsageError as doubt:
+        log.warning(f"{name} goes on with the columns that it began with, which may be a misreading. {doubt}")
+        now = choose_layout(rows, path, then, "", kind)
+        layer[f"{section}.prompt"] = then
+    if now.carried:
+        raise UsageError(f"The model was never given the column {now.carried[0]}.")
+    if kind == "tasks" and then not in now.shown:
+        raise UsageError(f"It took {then} for the prompt, in place of {' and '.join(now.shown)}.")
+    return layer if then in now.prompt else layer | {f"{section}.prompt": then}
