@@ -1,5 +1,6 @@
 """The base model: first all that can be known without its weights, then the weights."""
 
+import inspect
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +52,8 @@ def describe_base(settings: ModelSettings) -> Base:
             "Pass --trust-remote-code." if "trust_remote_code" in str(error) else "Give --model a Hub id or a folder."
         )
         raise UsageError(f"Cannot load the model {name!r}: {str(error).strip().splitlines()[0]}\n{cure}") from error
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        cache_argument(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
     if settings.chat_template:
         tokenizer.chat_template = Path(settings.chat_template).read_text(encoding="utf-8-sig")
     if not tokenizer.chat_template:
@@ -61,6 +64,17 @@ def describe_base(settings: ModelSettings) -> Base:
         declared = getattr(config.get_text_config(), "eos_token_id", None)
     stops = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
     return Base(name, revision, config, tokenizer, frozenset(stops - {None}))
+
+
+def cache_argument(model: Any) -> str:
+    """The name under which a model, or its class, takes its cache."""
+    accepted = inspect.signature(model.forward).parameters
+    if name := next((name for name in ("cache", "past_key_values", "cache_params") if name in accepted), None):
+        return name
+    raise UsageError(
+        f"grpoctl cannot sample from {model.config_class.model_type} models, which take no transformers cache. "
+        "Give --model another architecture."
+    )
 
 
 def load_weights(base: Base, settings: ModelSettings, folder: Path | None = None, train_all: bool = False) -> Any:

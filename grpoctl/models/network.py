@@ -18,6 +18,8 @@ from .stores import StemStore
 from .tree import PrefixTree
 
 FLEX_FROM = 2048
+LOGIT_FACTORS = ("logit_scale", "lm_head_multiplier", "output_multiplier")
+LOGIT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 Row = tuple[Sequence[int], Sequence[int]]
 """Token ids, and the positions in them whose log-probs are wanted."""
@@ -40,6 +42,8 @@ class Network:
         self.tokens_computed = 0
         self.checkpointing = False
         self._stem: tuple[Sequence[int], StemStore | None] = (), None
+        self._head_dtype = model.dtype
+        self._scale, self._cap = _logit_scale(self.config), _first(self.config, LOGIT_CAPS)
         self._check_head()
         obstacle = self._try_trees() if share_prefixes else None
         if obstacle:
@@ -59,15 +63,11 @@ class Network:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[n, width] -> [n, vocabulary] in fp32, as the model's own forward pass would end."""
-        with self.precision():
-            logits: Tensor = self.model.get_output_embeddings()(hidden).float()
-        if scale := getattr(self.config, "logit_scale", None):
-            logits = logits * scale
-        if divisor := getattr(self.config, "logits_scaling", None):
-            logits = logits / divisor
-        if cap := getattr(self.config, "final_logit_softcapping", None):
-            logits = torch.tanh(logits / cap) * cap
-        return logits
+        with self.precision():  # Mamba's hidden states are fp32 whatever its weights are.
+            logits: Tensor = self.model.get_output_embeddings()(hidden.to(self._head_dtype)).float()
+        if self._scale != 1:
+            logits = logits * self._scale
+        return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
 
     def forward(self, ids: Tensor, **inputs: Any) -> Any:
         self.tokens_computed += ids.numel()
@@ -127,6 +127,11 @@ class Network:
         values = chosen_logprobs(self.logits, hidden_of(sources), targets, temperature, self.config.vocab_size, frozen)
         return values[self.tensor([distinct[pair] for pair in wanted])]
 
+    def uncached(self, sequences: Sequence[Sequence[int]]) -> list[Tensor]:
+        """Each sequence's hidden states [tokens, width], from one plain pass."""
+        hidden = self._hidden(self._padded, [[*ids, 0] for ids in sequences])
+        return list(hidden.split([len(ids) for ids in sequences]))
+
     def _recomputes(self) -> bool:
         """Gradient checkpointing belongs to transformers' own layers."""
         return self.checkpointing and torch.is_grad_enabled()
@@ -165,15 +170,22 @@ class Network:
 
     @torch.no_grad()
     def _check_head(self) -> None:
-        ids = self.tensor([self._probe()[-1]])
-        with self.precision():
-            stock = self.model(input_ids=ids, use_cache=False).logits
+        ids, name = self.tensor([self._probe()[-1]]), type(self.model).__name__
+        try:
+            with self.precision():
+                stock = self.model(input_ids=ids, use_cache=False).logits
+            follows = self._agree(self.logits(self.forward(ids, use_cache=False).last_hidden_state), stock)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Any architecture may object in any way.
+            cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+            raise UsageError(f"grpoctl cannot run {name} as it is loaded ({cause}). Use another model.") from error
         if not stock.isfinite().all():
             raise UsageError(
                 "The model gives logits that are not finite. Check its weights, or --set model.dtype=fp32."
             )
-        if not self._agree(self.logits(self.forward(ids, use_cache=False).last_hidden_state), stock):
-            raise UsageError(f"{type(self.model).__name__} computes its logits in a way that grpoctl cannot follow.")
+        if not follows:
+            raise UsageError(f"{name} computes its logits in a way that grpoctl cannot follow.")
 
     @torch.no_grad()
     def _flex_agrees(self) -> bool:
@@ -228,3 +240,13 @@ class Network:
             obstacle = f"tree attention failed on this model ({type(error).__name__}: {error})"
         self.model.set_attn_implementation("sdpa")
         return obstacle
+
+
+def _logit_scale(config: Any) -> float:
+    """Granite divides by its `logits_scaling`, and HyperCLOVA X multiplies."""
+    scaling = getattr(config, "logits_scaling", None) or 1
+    return (_first(config, LOGIT_FACTORS) or 1) * (scaling if "hyperclovax" in config.model_type else 1 / scaling)
+
+
+def _first(config: Any, names: Sequence[str]) -> float | None:
+    return next((value for name in names if (value := getattr(config, name, None))), None)

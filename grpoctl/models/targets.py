@@ -12,6 +12,8 @@ from ..core.progress import log
 from ..core.settings import LoraSettings
 
 LAYERS = (nn.Linear, Conv1D, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+# PEFT refuses `out_proj` in these, since their fused kernels read its weight and would pass a LoRA by.
+FUSED_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def lora_config(model: Any, settings: LoraSettings) -> Any:
@@ -27,14 +29,20 @@ def lora_config(model: Any, settings: LoraSettings) -> Any:
     linear = [name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)]
     candidates = list(dict.fromkeys(linear + routers))
     head = model.get_output_embeddings()
+    bypassed = [name for name in linear if _is_bypassed(model, name)]
     chosen = set(routers if settings.router else [])
     for target in settings.targets:
         if target == "all-linear":
-            matches = [name for name in linear if modules[name] is not head and name not in routers]
+            matches = [name for name in linear if modules[name] is not head and name not in routers + bypassed]
         else:
             matches = [name for name in candidates if f".{name}".endswith(f".{target}")]
         if not matches:
             raise unknown("LoRA target", target, {"all-linear", *map(_leaf, candidates)})
+        if idle := [name for name in matches if name in bypassed]:
+            raise UsageError(
+                f"The model reads the weight of {idle[0]} directly, so a LoRA there would have no effect. "
+                f"Leave {target} out of lora.targets."
+            )
         chosen.update(matches)
     if settings.router and not routers:
         log.warning("lora.router has no effect: the model has no mixture of experts' router.")
@@ -73,6 +81,14 @@ def target_names(model: Any, chosen: set[str]) -> list[str]:
     leaves = set(map(_leaf, layers))
     plain = {name for name in names if _leaf(name) in leaves} == layers and "experts" not in map(_leaf, names)
     return sorted(leaves if plain else layers)
+
+
+def _is_bypassed(model: Any, name: str) -> bool:
+    """Whether a Mamba mixer uses the layer's weight without calling the layer."""
+    parent, _, leaf = name.rpartition(".")
+    if leaf == "dt_proj":
+        return hasattr(model.get_submodule(parent), "x_proj")
+    return leaf == "out_proj" and model.config.model_type in FUSED_OUT_PROJ
 
 
 def _leaf(name: str) -> str:
