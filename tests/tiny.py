@@ -17,6 +17,7 @@ HYBRID = {
     "linear_num_value_heads": 4,
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_ssm": 128, "mamba_d_state": 8, "mamba_chunk_size": 8}
 ARCHITECTURES = {
     "llama": ("llama", {}),
     "qwen2": ("qwen2", {}),
@@ -25,6 +26,11 @@ ARCHITECTURES = {
     "hybrid": ("qwen3_5_text", HYBRID),
     "hybrid_moe": ("qwen3_5_moe_text", {**HYBRID, **EXPERTS, "shared_expert_intermediate_size": 16}),
     "moe": ("qwen3_moe", {"head_dim": 16, **EXPERTS}),
+    "mamba": ("mamba", {"state_size": 8}),
+    "falcon_h1": ("falcon_h1", {**MAMBA, "head_dim": 16, "lm_head_multiplier": 0.5}),
+    "granite": ("granitemoehybrid", {"layer_types": ["attention"] * 2, "num_local_experts": 0, "logits_scaling": 4}),
+    "diffllama": ("diffllama", {}),
+    "rwkv": ("rwkv", {}),
 }
 
 

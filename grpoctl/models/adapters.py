@@ -17,11 +17,14 @@ from ..core.errors import UsageError
 from ..core.settings import LoraSettings
 from .base import Base
 from .targets import layer_names, lora_config, target_names
+from .vocabulary import check_new_tokens, resize, saved_embeddings
 
 TRAINED = "default"
 FROZEN = "start"
 PREFIX = "base_model.model."
 TEXT_PART = r"^model\.language_model\."
+# Beside resized embeddings PEFT saves second copies of these, which it does not load.
+COPIES = (".modules_to_save.weight", ".modules_to_save.bias", ".token_adapter.trainable_tokens_delta")
 
 
 def attach(model: Any, start: Path | None, settings: LoraSettings | None) -> Any:
@@ -51,7 +54,11 @@ def _load(model: Any, folder: Path, name: str, trainable: bool, dropout: float) 
     config = LoraConfig.from_pretrained(folder)
     config.inference_mode, config.lora_dropout, config.base_model_name_or_path = not trainable, dropout, None
     try:
-        renaming = _fit_to_text_model(model, folder, config)
+        weights = load_peft_weights(str(folder), device="cpu")
+        if renaming := _fit_to_text_model(model, list(weights), config):
+            weights = {PREFIX + re.sub(TEXT_PART, "model.", k.removeprefix(PREFIX)): w for k, w in weights.items()}
+        embeddings = saved_embeddings(model, weights, PREFIX)
+        new_tokens = resize(model, config, embeddings)
         with warnings.catch_warnings(action="ignore"):  # PEFT only warns of the faults that are errors below.
             wrapped = get_peft_model(model, config, adapter_name=name)
             result = wrapped.load_adapter(
@@ -61,23 +68,26 @@ def _load(model: Any, folder: Path, name: str, trainable: bool, dropout: float) 
         cause = " ".join(str(error).split())[:300]
         raise UsageError(f"The adapter in {folder} does not fit the model: {cause}") from error
     unexpected = [key for key in result.unexpected_keys if not (renaming and _is_visual(key))]
+    unexpected = [key for key in unexpected if not (embeddings and key.endswith(COPIES))]
     if unexpected or result.missing_keys:
         raise UsageError(
             f"The adapter in {folder} does not fit the model: {len(unexpected)} of its weights match no "
             f"layer and {len(result.missing_keys)} are missing, such as "
             f"{[*unexpected, *result.missing_keys][0]}. Give --model the base that it was trained on."
         )
+    check_new_tokens(model, new_tokens, folder)
+    wrapped.saved_embeddings = embeddings  # The base lacks them, so every checkpoint has to carry them on.
     return wrapped
 
 
-def _fit_to_text_model(model: Any, folder: Path, config: Any) -> dict[str, str] | None:
+def _fit_to_text_model(model: Any, keys: list[str], config: Any) -> dict[str, str] | None:
     """An adapter made on a multimodal model names layers otherwise than the text part that we load.
 
     Points `config` at our layers, and gives the renaming of its weights.
     """
     if hasattr(model.base_model, "language_model"):
         return None
-    keys = [key.removeprefix(PREFIX) for key in load_peft_weights(str(folder), device="cpu")]
+    keys = [key.removeprefix(PREFIX) for key in keys]
     if not any(re.match(TEXT_PART, key) for key in keys):
         return None
     layers = {re.sub(TEXT_PART, "model.", key).partition(".lora_")[0] for key in keys if ".lora_" in key}
@@ -93,6 +103,7 @@ def _is_visual(key: str) -> bool:
 def save_adapter(wrapped: Any, base: Base, folder: Path) -> None:
     """Write one adapter that gives the policy on the base, however many are active."""
     config, weights = _joined(wrapped) if FROZEN in wrapped.peft_config else _single(wrapped, TRAINED)
+    weights = getattr(wrapped, "saved_embeddings", {}) | weights
     adapted = {key.removeprefix(PREFIX).partition(".lora_")[0] for key in weights if ".lora_" in key}
     config.target_modules = target_names(wrapped.get_base_model(), adapted)
     config.base_model_name_or_path, config.revision, config.inference_mode = base.name, base.revision, True

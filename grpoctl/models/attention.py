@@ -1,5 +1,6 @@
 """Attention over prefix trees, plugged into stock transformers models through their attention interface."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -31,18 +32,20 @@ class Growth:
 
     def __post_init__(self) -> None:
         self.branches, self.size = self.tree.take_branches(), len(self.tree) - self.start
+        self._calls = itertools.count()
 
     @cached_property
     def blocks(self) -> list[Block]:
         return blocks_of(self.branches)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> list[Tensor]:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> list[Tensor]:
         """Tensors [1, heads, nodes, width] in, one [1, queries, heads, width] for each block out."""
         if self.flex:
             return [self.flex.attend(query, key, value, scale).transpose(1, 2)]
         if self.store is not None:
-            key = self.store.append((layer, "key"), self.start, key)
-            value = self.store.append((layer, "value"), self.start, value)
+            call = next(self._calls)  # Not the layer's index: some layers attend twice, and some are run again.
+            key = self.store.append((call, "key"), self.start, key)
+            value = self.store.append((call, "value"), self.start, value)
         heads, key_heads = query.shape[1], key.shape[1]
         if not self._on_device:
             self._on_device = [_to_device(block, heads // key_heads, query) for block in self.blocks]
@@ -85,7 +88,7 @@ def _attention(
     sizes = [growth.size for growth in growths]
     outputs = []
     for growth, q, k, v in zip(growths, _split(query, sizes), _split(key, sizes), _split(value, sizes), strict=True):
-        outputs += growth.attend(module.layer_idx, q, k, v, kwargs.get("scaling"))
+        outputs += growth.attend(q, k, v, kwargs.get("scaling"))
     return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0], None
 
 

@@ -17,25 +17,27 @@ from .unsloth_loader import load_with_unsloth
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 TEMPLATE_FILE = "chat_template.jinja"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 @dataclass(frozen=True)
 class Base:
-    """`revision` is the Hub commit, and None for a folder."""
+    """`revision` is the Hub commit, and None for a folder. With `added_tokens`, the tokenizer is an adapter's."""
 
     name: str
     revision: str | None
     config: Any
     tokenizer: Any
     stop_ids: frozenset[int]
+    added_tokens: bool = False
 
     @property
     def context_limit(self) -> int:
         return int(getattr(self.config.get_text_config(), "max_position_embeddings", None) or 2**20)
 
 
-def describe_base(settings: ModelSettings) -> Base:
-    """Read the configuration and the tokenizer."""
+def describe_base(settings: ModelSettings, start: Path | None = None) -> Base:
+    """Read the configuration and the tokenizer, which is that of the adapter in `start` if it has added tokens."""
     transformers.logging.disable_progress_bar()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     name, revision = settings.name or "", settings.revision
@@ -54,6 +56,8 @@ def describe_base(settings: ModelSettings) -> Base:
         raise UsageError(f"Cannot load the model {name!r}: {str(error).strip().splitlines()[0]}\n{cure}") from error
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         cache_argument(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
+    if own := start and _adapter_tokenizer(start, tokenizer, settings):
+        tokenizer = own
     if settings.chat_template:
         tokenizer.chat_template = Path(settings.chat_template).read_text(encoding="utf-8-sig")
     if not tokenizer.chat_template:
@@ -63,7 +67,27 @@ def describe_base(settings: ModelSettings) -> Base:
     except OSError:
         declared = getattr(config.get_text_config(), "eos_token_id", None)
     stops = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
-    return Base(name, revision, config, tokenizer, frozenset(stops - {None}))
+    return Base(name, revision, config, tokenizer, frozenset(stops - {None}), bool(own))
+
+
+def _adapter_tokenizer(folder: Path, usual: Any, settings: ModelSettings) -> Any:
+    """None unless an adapter has tokens that its base lacks. TRL saves a plain copy with every adapter."""
+    if not (folder / "adapter_config.json").exists() or not any((folder / name).exists() for name in VOCABULARIES):
+        return None
+    try:
+        own = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+    except Exception as error:  # The tokenizers library raises bare ones.
+        raise UsageError(
+            f"Cannot load the tokenizer in {folder}: {str(error).strip().splitlines()[0]}\n"
+            "Save it there again, or remove its files to use the base's."
+        ) from error
+    own.chat_template = own.chat_template or usual.chat_template
+    return None if own.get_vocab().items() <= usual.get_vocab().items() else own
+
+
+def body(model: Any) -> Any:
+    """The model without its head. Llama 4's text model gives itself as its `base_model`."""
+    return model.model if model.base_model is model else model.base_model
 
 
 def cache_argument(model: Any) -> str:

@@ -27,7 +27,7 @@ def merge(settings: ModelSettings, adapter: Path, folder: Path, rows: Sequence[R
             "loader": "transformers",
         }
     )
-    base = describe_base(settings)
+    base = describe_base(settings, adapter)
     if not rows:
         ids = base.tokenizer.apply_chat_template(PROBE, return_dict=False)
         rows = [(ids, range(1, len(ids)))]

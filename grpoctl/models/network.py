@@ -10,11 +10,12 @@ from torch import Tensor
 from ..core.errors import UsageError
 from ..core.progress import log
 from .attention import IMPLEMENTATION, Growth
+from .base import body
 from .flex import FlexTree
 from .lean import Lean, lean
 from .linears import FusedLinear, fuse, unfuse
 from .logprobs import chosen_logprobs
-from .stores import StemStore
+from .stores import NodeStore, StemStore
 from .tree import PrefixTree
 
 FLEX_FROM = 2048
@@ -73,7 +74,7 @@ class Network:
         self.tokens_computed += ids.numel()
         self.on_forward()
         with self.precision():
-            return self.model.base_model(input_ids=ids, **inputs)
+            return body(self.model)(input_ids=ids, **inputs)
 
     def idle(self) -> Tensor:
         """A pass whose result is 0, by which a process with no work keeps in step with others that need its shares."""
@@ -160,6 +161,15 @@ class Network:
         pairs = zip(paths, sequences, strict=True)
         return hidden_of(self.tensor([node for path, ids in pairs for node in path[: len(ids) - 1]]))
 
+    def _grown(self, ids: Sequence[int]) -> Tensor:
+        """Hidden states as the tree sampler gets them: a prompt, then single tokens on its stored keys."""
+        tree, store, hidden = PrefixTree(), NodeStore(), []
+        path: list[int] = []
+        for part in (ids[:-2], ids[-2:-1], ids[-1:]):
+            tree.extend(path, part)
+            hidden.append(self.grow([Growth(tree, len(path) - len(part), store)]))
+        return torch.cat(hidden)
+
     def _probe(self) -> list[list[int]]:
         ids = torch.randint(self.config.vocab_size, (20,), generator=torch.Generator().manual_seed(0)).tolist()
         return [ids[:12], ids[:5] + ids[12:17], ids[17:]]
@@ -233,7 +243,8 @@ class Network:
         stock = self._hidden(self._padded, self._probe())
         try:
             self.model.set_attn_implementation(IMPLEMENTATION)
-            if self._agree(self._hidden(self._packed, self._probe()), stock):
+            packed, grown = self._hidden(self._packed, self._probe()), self._grown(self._probe()[0][:-1])
+            if self._agree(packed, stock) and self._agree(grown, stock[: len(grown)]):
                 return None
             obstacle = "tree attention did not match the model's own forward pass"
         except Exception as error:  # Any architecture may object in any way.

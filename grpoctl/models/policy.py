@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ..core.errors import UsageError
 from ..core.progress import log
 from ..core.settings import LoraSettings, ModelSettings
 from .adapters import attach, save_adapter
@@ -48,6 +49,8 @@ class Policy:
             model.requires_grad_(True)
         elif adapter or lora:
             self.peft = attach(model, adapter, lora).eval()
+        if adapter and base.added_tokens:
+            _mind_tokens(base, adapter, model.config.get_text_config().vocab_size)
         if shards > 1:
             shard(model, settings.device, shards)
         self.network = Network(model, DTYPES[settings.dtype], settings.share_prefixes, sharded=shards > 1)
@@ -123,11 +126,22 @@ class Policy:
             return
         if self.peft is not None:
             save_adapter(self.peft, self.base, folder)
-            if self._own_template:
+            if self.base.added_tokens:
+                self.base.tokenizer.save_pretrained(folder)
+            elif self._own_template:
                 (folder / TEMPLATE_FILE).write_text(self.base.tokenizer.chat_template, encoding="utf-8")
         else:
             self.network.model.save_pretrained(folder, state_dict=whole)
             self.base.tokenizer.save_pretrained(folder)
+
+
+def _mind_tokens(base: Base, adapter: Path, rows: int) -> None:
+    if len(base.tokenizer) > rows:
+        raise UsageError(
+            f"The tokenizer in {adapter} has {len(base.tokenizer)} tokens, but there are embeddings for {rows}. Save "
+            "the adapter with save_embedding_layers=True, or remove its tokenizer's files to use the base's."
+        )
+    log.info("The adapter has added tokens, so its own tokenizer and chat template are used.")
 
 
 def _mind_template(base: Base, file: Path) -> None:

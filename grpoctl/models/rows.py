@@ -19,7 +19,7 @@ class Rows:
     """Contexts that grow a token at a time. `hidden` [rows, width] is the state after each one's last token."""
 
     def __init__(self, network: Network, contexts: Sequence[Sequence[int]]) -> None:
-        self._network, self._cache_name = network, cache_argument(network.model.base_model)
+        self._network, self._cache_name = network, cache_argument(network.model)
         self._recurrent = set(getattr(network.config, "layer_types", None) or []) == {"linear_attention"}
         width = max(map(len, contexts))
         self._mask = network.tensor([[0] * (width - len(context)) + [1] * len(context) for context in contexts])

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..core.errors import UsageError
+from .base import body
 
 
 def shard(model: Any, device: str, processes: int) -> None:
@@ -25,7 +26,7 @@ def shard(model: Any, device: str, processes: int) -> None:
     for tensor in [*whole, *model.buffers()]:
         tensor.data = tensor.data.to(device)
     mesh = init_device_mesh(device, (processes,))
-    for module in [*layers, model.base_model]:
+    for module in [*layers, body(model)]:
         fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
         module.set_gradient_divide_factor(1.0)  # A token's weight already comes from the whole step.
         module.set_force_sum_reduction_for_comms(True)

@@ -27,6 +27,7 @@ def lora_config(model: Any, settings: LoraSettings) -> Any:
         and hasattr(module, "weight")
     ]
     linear = [name for name, module in modules.items() if isinstance(module, nn.Linear | Conv1D)]
+    linear = [name for name in linear if not hasattr(modules[name], "n_groups")]  # Block-diagonal, as no LoRA is.
     candidates = list(dict.fromkeys(linear + routers))
     head = model.get_output_embeddings()
     bypassed = [name for name in linear if _is_bypassed(model, name)]

@@ -19,12 +19,12 @@ from ..registry.home import Home, to_json
 from ..registry.runs import Run, lineage
 from ..reporting.card import Card, Place, episodes_card, model_card
 from .privacy import public_name, public_settings
-from .references import ADAPTER_FILES, TEMPLATE_FILE, Reference, resolve
+from .references import ADAPTER_FILES, ADAPTER_FOLDER, TEMPLATE_FILE, VOCABULARIES, Reference, resolve
 
 Files = dict[str, Path | bytes]
 
 MANIFEST = "grpoctl.json"
-MODEL_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+MODEL_FILES = ("config.json", "generation_config.json")
 ALWAYS_SHOWN = ("env.name", "run.seed", "train.steps", "eval.temperature", "rollout.max_new_tokens")
 SHOWN_FOR_GRPO = ("grpo.loss_type", "train.groups_per_step", "rollout.num_generations", "rollout.temperature")
 
@@ -73,14 +73,14 @@ def title(run: Run) -> str:
 def outdated(present: Sequence[str], files: Files) -> list[str]:
     """What is left of earlier weights, and would be loaded as if it belonged to the new ones."""
     shards = [name for name in present if fnmatch(name, "model*.safetensors*")]
-    earlier = {*ADAPTER_FILES, TEMPLATE_FILE, *shards, *(MODEL_FILES if shards else ())}
+    earlier = {*ADAPTER_FOLDER, *shards, *(MODEL_FILES if shards else ())}
     return [name for name in present if name in earlier and name not in files]
 
 
 def weight_files(home: Home, weights: Weights, place: Place) -> Files:
     """Only a local export keeps the path of a local base, so that it loads on this machine."""
     run, adapter = weights.source.run, None if weights.gap else weights.source.adapter_config
-    paths = [weights.folder / name for name in (*ADAPTER_FILES, TEMPLATE_FILE)] if adapter else files_in(weights.folder)
+    paths = [weights.folder / name for name in ADAPTER_FOLDER] if adapter else files_in(weights.folder)
     files: Files = {path.relative_to(weights.folder).as_posix(): path for path in paths if path.exists()}
     base = weights.model.name or ""
     if place.repo:
@@ -95,12 +95,19 @@ def weight_files(home: Home, weights: Weights, place: Place) -> Files:
         base_is_local=public_name(base) != base,
         adapter=adapter,
         own_template=TEMPLATE_FILE in files,
+        **(_about_tokens(weights.folder) if adapter and files.keys() & VOCABULARIES else {}),
         gap=weights.gap,
         plots=list(plots),
         **about,
     )
     manifest = {"step": card.step, "result": card.result, "merge_gap": card.gap}
     return files | plots | {"README.md": model_card(card).encode(), MANIFEST: _manifest(run, manifest)}
+
+
+def _about_tokens(adapter: Path) -> dict[str, Any]:
+    from ..models.vocabulary import saved_rows
+
+    return {"own_tokenizer": True, "embeddings": saved_rows(adapter)}
 
 
 def _without_paths(file: Path) -> bytes:

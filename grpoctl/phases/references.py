@@ -15,6 +15,9 @@ from .checkpoints import best_checkpoint, shipped_checkpoint
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 TEMPLATE_FILE = "chat_template.jinja"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_FILES = (*VOCABULARIES, "tokenizer_config.json", "merges.txt", "added_tokens.json", "special_tokens_map.json")
+ADAPTER_FOLDER = (*ADAPTER_FILES, TEMPLATE_FILE, *TOKENIZER_FILES)
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ def _on_hub(repo: str, revision: str | None) -> Reference:
     from huggingface_hub import snapshot_download
 
     try:
-        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=[*ADAPTER_FILES, TEMPLATE_FILE]))
+        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=list(ADAPTER_FOLDER)))
     except Exception as error:  # The client's errors share no base class.
         cause = str(error).strip().splitlines()[0]
         raise UsageError(f"{repo} is not a run or a folder, and the Hub did not give it: {cause}") from error

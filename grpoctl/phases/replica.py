@@ -42,13 +42,14 @@ class Replica:
         while told := self._team.tell():
             getattr(self, told[0])(*told[1], **told[2])
 
-    def load(self, settings: Settings, folder: Path | None, trainable: bool) -> Policy:
+    def load(self, settings: Settings, folder: Path | None, trainable: bool, added_tokens: bool) -> Policy:
         vars(self).pop("learner", None)
         if vars(self).pop("policy", None):
             gc.collect()
         shards = self._team.size if settings.train.sharding == "fsdp2" else 1
         lora = settings.lora if trainable else None
-        self.policy = Policy(describe_base(settings.model), settings.model, folder, lora, settings.run.seed, shards)
+        base = describe_base(settings.model, folder if added_tokens else None)
+        self.policy = Policy(base, settings.model, folder, lora, settings.run.seed, shards)
         if shards > 1 and self._team.rank == 0:
             self.policy.network.on_forward = lambda: self._busy or self._team.tell(("lend", (), {}))
         return self.policy

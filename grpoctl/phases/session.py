@@ -28,6 +28,7 @@ from .launch import launched
 from .provenance import refuse_changes
 from .references import Reference
 from .sampling import local_sampler, server_sampler
+from .tokens import base_of
 from .world import World
 
 if TYPE_CHECKING:
@@ -116,9 +117,12 @@ class Session:
             from ..models.unsloth_loader import import_unsloth
 
             import_unsloth()
-        from ..models.base import describe_base
-
-        base = describe_base(self.settings.model)
+        base = base_of(self.home, self.run)
+        if base.added_tokens and self.settings.sampler.kind in ("vllm", "sglang"):
+            raise UsageError(
+                f"{self.start.exact} adds tokens, which a server cannot load with an adapter. Use --sampler local, "
+                f"or give --model its merged copy: grpoctl export {self.start.exact} --merged --out DIR"
+            )
         self.pin("the tokenizer", base.tokenizer.get_vocab())
         self.amend({"model.revision": base.revision})
         return base
@@ -146,9 +150,9 @@ class Session:
 
     def load(self, folder: Path | None, trainable: bool = False) -> "Policy":
         """Make the weights in `folder`, on the base, the policy that plays from now on."""
-        self.policy, _ = None, self.base  # Reading the base settles its revision.
+        self.policy, added_tokens = None, self.base.added_tokens  # Reading the base settles its revision.
         self.report("Loading", 0, 1)
-        self.policy = self.replica.everywhere(type(self.replica).load, self.settings, folder, trainable)
+        self.policy = self.replica.everywhere(type(self.replica).load, self.settings, folder, trainable, added_tokens)
         self.report("Loading", 1, 1)
         return self.policy
 

@@ -2,13 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..core.episode import Episode
 from ..core.errors import UsageError
+from ..core.layers import build, flatten
 from ..core.progress import log
 from ..core.seeds import content_id
+from ..registry.home import Home, open_home
 from ..registry.runs import Run
+from .references import resolve
+
+if TYPE_CHECKING:
+    from ..models.base import Base
 
 Span = dict[str, Any]
 Decode = Callable[[list[int]], str]
@@ -25,16 +31,28 @@ def marked_tokens(run: Run, episodes: Sequence[Episode]) -> list[list[Span] | No
     return [_spans(episode, decode) if decode and episode.turns else None for episode in episodes]
 
 
-def _decoder(run: Run) -> Decode | None:
-    from ..core.layers import build, flatten
+def base_of(home: Home, run: Run) -> "Base":
+    """With the tokens that the starting adapter adds, unless the run began without them, as those of 0.1.0 did."""
     from ..models.base import describe_base
 
+    base = describe_base(model := build(flatten(run.settings)).model)
+    if model.adapter and _pinned(run) != content_id(base.tokenizer.get_vocab()):
+        return describe_base(model, resolve(home, model.adapter).folder)
+    return base
+
+
+def _pinned(run: Run) -> object:
+    return run.provenance.get("pins", {}).get("the tokenizer")
+
+
+def _decoder(run: Run) -> Decode | None:
     try:
-        tokenizer = describe_base(build(flatten(run.settings)).model).tokenizer
+        with open_home() as home:
+            tokenizer = base_of(home, run).tokenizer
     except (UsageError, OSError) as error:
         log.warning(f"The tokens of {run.name} cannot be shown. {str(error).splitlines()[0]}")
         return None
-    if run.provenance.get("pins", {}).get("the tokenizer") not in (None, content_id(tokenizer.get_vocab())):
+    if _pinned(run) not in (None, content_id(tokenizer.get_vocab())):
         log.warning(f"The tokens of {run.name} cannot be shown, because its tokenizer has changed since.")
         return None
     return lambda ids: str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))

@@ -3,6 +3,7 @@
 import warnings
 
 from ..core.errors import UsageError
+from ..core.progress import log
 from ..core.settings import GrpoSettings, LoraSettings, Settings
 from .references import Reference
 
@@ -33,7 +34,9 @@ def check_start(settings: Settings, start: Reference) -> None:
     if lora.stack and not config:
         raise UsageError("lora.stack puts a new LoRA on a starting adapter. Name one with --adapter or --from-dpo.")
     if config and not lora.stack:
-        _warn_of_unused_shape(lora, start)
+        _warn_of_unused_shape(lora, start, config.get("r"))
+    if not lora.enabled and (given := _given_shape(lora, start)):
+        warnings.warn(f"All weights train, so {' and '.join(given)} will have no effect.", stacklevel=1)
     if lora.stack and config:
         features = [name for name in UNSTACKABLE if config.get(name)]
         features += ["bias"] if config.get("bias", "none") != "none" else []
@@ -47,9 +50,17 @@ def check_start(settings: Settings, start: Reference) -> None:
             )
 
 
-def _warn_of_unused_shape(lora: LoraSettings, start: Reference) -> None:
+def _given_shape(lora: LoraSettings, start: Reference) -> list[str]:
+    """The settings of a new LoRA that are neither defaults nor inherited."""
     usual = [LoraSettings(), *([LoraSettings(**start.run.settings["lora"])] if start.run else [])]
-    if given := [f"lora.{key}" for key in SHAPE if all(getattr(lora, key) != getattr(other, key) for other in usual)]:
+    return [f"lora.{key}" for key in SHAPE if all(getattr(lora, key) != getattr(other, key) for other in usual)]
+
+
+def _warn_of_unused_shape(lora: LoraSettings, start: Reference, rank: int | None) -> None:
+    given = [name for name in _given_shape(lora, start) if name != "lora.r" or lora.r != rank]
+    if lora.r != rank and "lora.r" not in given:  # A default looks the same when it was asked for.
+        log.info(f"{start.exact} is continued at its own rank, {rank}. --lora-rank ({lora.r}) is for a new LoRA.")
+    if given:
         warnings.warn(
             f"{start.exact} is continued in its own shape, so {' and '.join(given)} will have no effect. "
             "For a new LoRA on top of it: --set lora.stack=true",

@@ -25,7 +25,10 @@ class Place:
 
 @dataclass(frozen=True)
 class Card:
-    """`adapter` is the adapter's configuration, and None for a whole model. `result` is of these weights, or None."""
+    """`adapter` is the adapter's configuration, and None for a whole model. `result` is of these weights, or None.
+
+    `embeddings` is the number of tokens that an adapter has embeddings for, if it brings any.
+    """
 
     title: str
     place: Place
@@ -33,6 +36,8 @@ class Card:
     base_is_local: bool
     adapter: Mapping[str, Any] | None
     own_template: bool
+    own_tokenizer: bool = False
+    embeddings: int | None = None
     gap: Mapping[str, float] | None = None
     kind: str | None = None
     step: int | None = None
