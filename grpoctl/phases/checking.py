@@ -41,23 +41,21 @@ def check(home: Home, asked: Asked, tasks: int) -> Result:
         everything = {split: world.playable(world.tasks(split), None) for split in SPLITS}
         explicit = chosen.rollout.split or chosen.rollout.seeds or chosen.rollout.task_ids
         splits = [chosen.rollout.split or "train"] if explicit else SPLITS
-        sample = [
-            task
-            for split in splits
-            for task in pick(_spread(everything[split], tasks, explicit), chosen.rollout, tasks)
-        ]
-        if not sample:
-            raise UsageError(f"{chosen.env.name} has no tasks to check.")
         chat = open_chat(describe_base(chosen.model), chosen.rollout)
+        known = {split: list(zip(ts, world.prompts(ts), strict=True)) for split, ts in everything.items()}
+        fitting = [[task for task, prompt in known[split] if not prompt or chat.fits(prompt)] for split in splits]
+        sample = [task for found in fitting for task in pick(_spread(found, tasks, explicit), chosen.rollout, tasks)]
+        if not sample:
+            raise UsageError(f"{chosen.env.name} has no tasks to check whose prompts fit {chat.max_context} tokens.")
         played = Prober(world, chosen, sample).play_all()
-        seen = {e.task.id: e.messages[: e.prompt_messages] for e in played["noop"]}
-        prompts: Prompts = {
-            split: [(t, shown) for t, p in zip(ts, world.prompts(ts), strict=True) if (shown := p or seen.get(t.id))]
-            for split, ts in everything.items()
-        }
-    lengths = [(task, len(chat.prompt(prompt))) for pairs in prompts.values() for task, prompt in pairs]
+    seen = {e.task.id: e.messages[: e.prompt_messages] for e in played["noop"]}
+    prompts: Prompts = {
+        split: [(task, shown) for task, prompt in pairs if (shown := prompt or seen.get(task.id))]
+        for split, pairs in known.items()
+    }
+    lengths = [(task, chat.length(prompt)) for pairs in prompts.values() for task, prompt in pairs]
     overlap = _overlap(everything, prompts)
-    bad_rows = [f"{_name(task)}: {n} tokens fill the context" for task, n in lengths if n >= chat.max_context]
+    bad_rows = [f"{_name(task)}: {n} tokens or more fill the context" for task, n in lengths if n >= chat.max_context]
     problems = [
         *_unfair_scores(played),
         *(f"{count} tasks are in both {pair}." for pair, count in overlap.items() if count),
@@ -65,7 +63,7 @@ def check(home: Home, asked: Asked, tasks: int) -> Result:
     notes = list(_notes(played, chat, chosen.rollout.max_new_tokens, everything))
     if leaks := find_leaks([pair for pairs in prompts.values() for pair in pairs]):
         (problems if leaks.systematic else notes).append(str(leaks))
-    first = next((prompt for pairs in prompts.values() for _, prompt in pairs), None)
+    first = next((prompt for pairs in prompts.values() for _, prompt in pairs if chat.fits(prompt)), None)
     return {
         "passed": not problems,
         "env": chosen.env.name,

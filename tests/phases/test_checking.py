@@ -73,6 +73,14 @@ def test_lengths_and_bad_rows_are_reported(cli, letters, write):
     assert "scores above doing nothing" in cli(*arguments).stdout
 
 
+def test_only_prompts_that_fit_are_shown_and_played(cli, letters, write):
+    write("long.txt", "".join(f"{n} {'word ' * 2000}\n" for n in range(20)) + "short\n")
+    write("letters.py", "def score(completion):\n    return 0.5 * bool(completion)\n")
+    result = cli.json("check", *letters[:2], "--data", "long.txt", "--reward", "letters.py:score")
+    assert "short" in result["prompt"] and len(result["bad_rows"]) == 20
+    assert result["policies"]["echo"]["episodes"] == 1
+
+
 def test_extract_passes(cli, tiny_model):
     assert "The check passed" in cli("check", "--env", "extract", "--model", tiny_model).stdout
 

@@ -1,11 +1,14 @@
 """Against a real Ray cluster of two local nodes."""
 
+import os
 import socket
 import threading
 import time
 
 import pytest
 from sandbox_fixtures import require
+
+import grpoctl
 
 QUERY = "SELECT task_id, sample, reward, outcome, messages FROM episodes WHERE run = '{}' ORDER BY 1, 2"
 WATCHED = """
@@ -67,6 +70,15 @@ def test_ray_stores_the_same_episodes_also_when_a_node_is_killed(cli, write, clu
     cli(*options, "--env", write("watched.py", WATCHED) + ":Watched", "--ray", cluster.address)
     assert cli.json("sql", QUERY.format("run3")) == expected
     assert set(nodes.read_text().split()) == {"head", "doomed"}
+
+    class Where(grpoctl.Env):
+        def reset(self, task):
+            return [grpoctl.Message("user", "Where are you?")]
+
+        def step(self, reply):
+            return grpoctl.Step(reward=float("NODE" in os.environ), done=True)
+
+    assert grpoctl.collect(env=Where, policy="noop", seeds=[0], ray=cluster.address)["mean_reward"] == 1
 
 
 def test_a_wrong_address_is_refused_at_once(cli):
