@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from ..core.streams import outlast_readers
 from ..phases.launch import take_part
 from . import (
     check,
@@ -71,6 +72,7 @@ def _root(
 
 
 def main() -> None:
+    outlast_readers()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         take_part()

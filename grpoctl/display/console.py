@@ -9,9 +9,17 @@ from rich.console import Console
 from rich.text import Text
 
 from ..core.progress import log
+from ..core.streams import discard
+
+
+class Messages(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit, and with that end the run of a program that called us."""
+        discard(self.file.fileno())
+
 
 out = Console(markup=False, highlight=False, emoji=False)
-err = Console(markup=False, highlight=False, emoji=False, stderr=True, force_jupyter=False)
+err = Messages(markup=False, highlight=False, emoji=False, stderr=True, force_jupyter=False)
 
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 

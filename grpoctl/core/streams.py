@@ -1,0 +1,43 @@
+"""Standard streams that outlast their readers, so that `2>&-` or `| head` ends no run and fails no episode."""
+
+import io
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+
+class _Output(io.FileIO):
+    """What cannot be written is dropped, if the error is one of `tolerated`."""
+
+    def __init__(self, descriptor: int, tolerated: type[OSError]) -> None:
+        super().__init__(descriptor, "w", closefd=False)
+        self._tolerated = tolerated
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except self._tolerated as error:
+            if isinstance(error, BrokenPipeError):
+                discard(self.fileno())  # For the sake of processes that are started from now on.
+            return len(data)
+
+
+def outlast_readers(results: bool = True) -> None:
+    """For a process of our own. Where stdout carries `results`, a full disk under it is still an error."""
+    # Else the next file that is opened would take a closed stream's number, and get what is printed.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    sys.stdout = _reopened(sys.stdout, _Output(1, BrokenPipeError if results else OSError))
+    sys.stderr = _reopened(sys.stderr, _Output(2, OSError))
+
+
+def discard(descriptor: int) -> None:
+    """From now on, what is written to it goes nowhere."""
+    with Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
+
+
+def _reopened(stream: Any, output: _Output) -> io.TextIOWrapper:
+    return io.TextIOWrapper(output, getattr(stream, "encoding", None), "backslashreplace", write_through=True)
