@@ -194,6 +194,7 @@ def _start(kind: str, name: str | None, asked: Asked, on_progress: OnProgress | 
 def _working(layer: Layer, create: bool = True) -> Iterator[tuple[Home, Layer]]:
     """The home, and the layer as a run can store it. A program that has set up logging keeps the messages."""
     with open_home(create) as home, ExitStack() as held:
+        home.require_writable()
         if not log.hasHandlers():
             held.enter_context(saying())
         plain, objects = storable(layer, home)

@@ -21,6 +21,7 @@ def gc(*, cache: bool = False, dry_run: bool = False) -> dict[str, Any]:
     removed: list[dict[str, Any]] = []
     live = []
     with open_home() as home, ExitStack() as held:
+        home.require_writable("gc")
         for run in all_runs(home):
             try:
                 held.enter_context(claim(home, run.name))

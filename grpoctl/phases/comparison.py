@@ -112,6 +112,8 @@ def _evaluated(home: Home, ref: str, like: Side | None, on_progress: OnProgress 
     settings, start = configure(home, "eval", asked)
     purpose = content_id(settings.model_dump(), input_hashes(settings, start), like and like.run.provenance["hashes"])
     earlier = next((run for run in all_runs(home) if run.provenance.get("purpose") == purpose), None)
+    if earlier is None or earlier.status != "done":
+        home.require_writable(f"evaluating {ref} for this comparison")
     if earlier is None:
         log.info(f"Evaluating {ref}" + (f" on the tasks of {like.label}, with its settings." if like else "."))
         name = begin(home, "eval", None, settings, start, run_eval, on_progress, purpose=purpose)["run"]

@@ -36,6 +36,8 @@ def push(
     if repo and space:
         raise UsageError("--repo and --space both say where to push. Give one of them.")
     with open_home() as home, tempfile.TemporaryDirectory() as scratch:
+        if not dry_run:
+            home.require_writable("a push, to record its commit,")
         weights = find_weights(home, ref or _latest(home))
         run, step = weights.source.run, weights.source.step
         if run is None or step is None:

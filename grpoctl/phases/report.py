@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from ..core.errors import UsageError
 from ..core.seeds import content_id
-from ..registry.files import storing
+from ..registry.files import store_drawn
 from ..registry.home import Home, open_home
 from ..registry.runs import Run, get_run
 from .report_exports import summary_of, write_episodes, write_summary
@@ -73,9 +73,7 @@ def _write_page(home: Home, runs: Sequence[Run], path: Path | None, html: str) -
             file.write(html)
         return path
     name = "report.html" if len(runs) == 1 else f"report-{content_id([run.name for run in runs])[:8]}.html"
-    with storing(home, runs[-1].name, "report", name) as temporary:
-        temporary.write_text(html, encoding="utf-8")
-    return home.folder(runs[-1].name) / name
+    return store_drawn(home, runs[-1].name, "report", name, html.encode())
 
 
 @contextmanager

@@ -37,7 +37,7 @@ def pair_plot(home: Home, pair: Pair) -> Iterator[Plot]:
         a, b = pair.a, pair.b
         episodes = (a.episodes, b.episodes)
         image = result_plots.comparison(a.label, b.label, "reward", a.means, b.means, episodes, verdict=False)
-        if a.run.status == b.run.status == "done":
+        if home.writable and a.run.status == b.run.status == "done":
             store_plot(home, b.run.name, f"against-{content_id(a.label, b.label)[:8]}.png", image)
         yield Plot(f"{b.label} against {a.label}", image)
 
@@ -55,4 +55,4 @@ def _kept(home: Home, run: Run, name: str, draw: Callable[[], bytes]) -> bytes:
     for stored in stored_files(home, run.name, "plot") if run.kind in TRAINING_KINDS else ():
         if stored.path.name == name and stored.intact():
             return stored.path.read_bytes()
-    return store_plot(home, run.name, name, draw()).read_bytes()
+    return store_plot(home, run.name, name, draw()).read_bytes() if home.writable else draw()

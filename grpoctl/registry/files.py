@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -54,8 +55,16 @@ def storing(home: Home, run: str, kind: str, name: str, step: int | None = None)
 
 
 def store_plot(home: Home, run: str, name: str, image: bytes) -> Path:
-    with storing(home, run, "plot", name) as path:
-        path.write_bytes(image)
+    return store_drawn(home, run, "plot", name, image)
+
+
+def store_drawn(home: Home, run: str, kind: str, name: str, content: bytes) -> Path:
+    """A plot or a page. Where the home is read-only, it goes to a new temporary folder."""
+    if not home.writable:
+        (path := Path(tempfile.mkdtemp(prefix="grpoctl-")) / name).write_bytes(content)
+        return path
+    with storing(home, run, kind, name) as path:
+        path.write_bytes(content)
     return home.folder(run) / name
 
 

@@ -1,5 +1,6 @@
 """Opening a home: its folder and its database."""
 
+import errno
 import fcntl
 import json
 import os
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import RunError, UsageError
-from . import schema
+from . import read_only, schema
 
 BUSY_SECONDS = 120
 
@@ -36,15 +37,23 @@ def _plain(value: Any) -> Any:
 class Home:
     """For one thread. Any number of processes may have the same home open."""
 
-    def __init__(self, path: Path, db: sqlite3.Connection) -> None:
-        self.path, self.db = path, db
+    def __init__(self, path: Path, db: sqlite3.Connection, writable: bool = True) -> None:
+        self.path, self.db, self.writable = path, db, writable
         self.cache, self.rows = path / "cache", path / "rows"
 
     def folder(self, run: str) -> Path:
         return self.path / "runs" / run
 
+    def require_writable(self, what: str = "this command") -> None:
+        if not self.writable:
+            raise UsageError(
+                f"The home {self.path} is read-only, and {what} must write to it. "
+                "Set GRPOCTL_HOME to a copy of it that you can write to, or to a new folder."
+            )
+
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
+        self.require_writable()
         # IMMEDIATE waits for other writers. A read that turned into a write would fail at once instead.
         self.db.execute("BEGIN IMMEDIATE")
         with self.db:
@@ -53,24 +62,65 @@ class Home:
 
 @contextmanager
 def open_home(create: bool = False, path: Path | None = None) -> Iterator[Home]:
+    """It may be read-only. What will write calls `require_writable` before it begins its work."""
     path = path or home_path()
-    if not (create or (path / "registry.db").exists()):
-        raise UsageError(f"There are no runs in {path}. Start one, such as `grpoctl demo`, or set GRPOCTL_HOME.")
+    file = _registry(path, create)
+    writable = os.access(path, os.W_OK) and (not file.exists() or os.access(file, os.W_OK))
     try:
-        path.mkdir(parents=True, exist_ok=True)
-        db = sqlite3.connect(path / "registry.db", timeout=BUSY_SECONDS, isolation_level=None)
-    except (PermissionError, FileExistsError, NotADirectoryError) as error:
-        raise UsageError(f"Cannot use {path} as the home: {error.strerror}. Set GRPOCTL_HOME to a folder.") from error
-    with closing(db):
-        if _pending(db, path):
-            with (path / "registry.lock").open("w") as lock:
+        with _connected(file) if writable else read_only.connected(file) as db:
+            db.row_factory = sqlite3.Row
+            yield Home(path, db, writable)
+    except sqlite3.DatabaseError as error:
+        if is_damage(error):
+            raise _damaged(file, str(error)) from error
+        raise
+
+
+def is_damage(error: sqlite3.Error) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # The low byte is the primary code.
+    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+def _damaged(file: Path, cause: str) -> RunError:
+    return RunError(
+        f"The registry {file} is damaged: {cause}.\nPut back a copy, or move {file.name}* out of that folder to begin "
+        "a new one. The checkpoints in runs/ still load with --adapter FOLDER. To salvage runs, see docs/registry.md."
+    )
+
+
+def _registry(path: Path, create: bool) -> Path:
+    """Where the home's database is, or will be."""
+    file = path / "registry.db"
+    try:
+        if not file.exists():
+            if not create:
+                raise UsageError(
+                    f"There are no runs in {path}. Start one, such as `grpoctl demo`, or set GRPOCTL_HOME."
+                )
+            path.mkdir(parents=True, exist_ok=True)
+        elif not file.stat().st_size and any(path.glob("runs/*")):
+            raise _damaged(file, "it is empty")  # SQLite would take it for a new one.
+        # Not by opening it: closing any descriptor of the file would drop this process's locks on it.
+        if not (os.access(file, os.R_OK) if file.exists() else os.access(path, os.W_OK)):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    except OSError as error:
+        raise UsageError(
+            f"Cannot use {path} as the home: {error.strerror}. Set GRPOCTL_HOME to a folder of your own."
+        ) from error
+    return file
+
+
+@contextmanager
+def _connected(file: Path) -> Iterator[sqlite3.Connection]:
+    with closing(sqlite3.connect(file, timeout=BUSY_SECONDS, isolation_level=None)) as db:
+        if _pending(db, file.parent):
+            with file.with_suffix(".lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 db.execute("PRAGMA journal_mode = WAL")
                 schema.migrate(db)
         db.execute("PRAGMA synchronous = NORMAL")  # With WAL, a power cut can cost the last commits but not the file.
         db.execute("PRAGMA foreign_keys = ON")
-        db.row_factory = sqlite3.Row
-        yield Home(path, db)
+        yield db
 
 
 def _pending(db: sqlite3.Connection, path: Path) -> bool:

@@ -4,7 +4,7 @@ import sqlite3
 from typing import Any
 
 from ..core.errors import UsageError
-from .home import Home
+from .home import Home, is_damage
 from .runs import mark_the_dead
 
 READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
@@ -16,17 +16,29 @@ def query(home: Home, sql: str) -> list[dict[str, Any]]:
     mark_the_dead(home)
     home.db.execute("SELECT 1 FROM json_each('[]'), json_tree('[]')")  # Their first use looks like a write.
     home.db.set_authorizer(_authorise)
+    home.db.text_factory = _text
     try:
         cursor = home.db.execute(sql)
         rows = cursor.fetchall()
     except sqlite3.Error as error:
+        if is_damage(error):
+            raise
         cure = "sql can only read" if "authoriz" in str(error) else "The views are runs, episodes and metrics"
         raise UsageError(f"The query failed: {error}. {cure}.") from error
     finally:
         home.db.set_authorizer(None)
+        home.db.text_factory = str
     given = [column[0] for column in cursor.description or ()]
     names = [f"{name}:{given[:i].count(name)}" if name in given[:i] else name for i, name in enumerate(given)]
     return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+def _text(value: bytes) -> str:
+    """`json_extract` turns the escape of a lone surrogate into three bytes that are not UTF-8."""
+    try:
+        return value.decode(errors="surrogatepass")
+    except UnicodeDecodeError:
+        return value.decode(errors="backslashreplace")
 
 
 def _authorise(action: int, subject: str | None, *_: str | None) -> int:

@@ -8,13 +8,14 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 from ..core.errors import UsageError, unknown
 from .home import Home, to_json
+from .read_only import refresh_runs
 
 JSON_COLUMNS = ("settings", "provenance", "result")
 ROWS_MARK = '"<home>/rows/'
@@ -143,10 +144,12 @@ def claim(home: Home, name: str) -> Iterator[None]:
 
 
 def mark_the_dead(home: Home) -> None:
+    if not home.writable:
+        refresh_runs(home.db)
     for (name,) in home.db.execute("SELECT name FROM run_records WHERE status = 'running'").fetchall():
-        home.folder(name).mkdir(parents=True, exist_ok=True)
-        with (home.folder(name) / ".lock").open("a") as lock:
-            if _try_lock(lock, fcntl.LOCK_SH):
+        lock = home.folder(name) / ".lock"
+        with lock.open() if lock.exists() else nullcontext() as file:
+            if file is None or _try_lock(file, fcntl.LOCK_SH):
                 home.db.execute(
                     "UPDATE run_records SET status = 'interrupted' WHERE name = ? AND status = 'running'", [name]
                 )
@@ -166,6 +169,8 @@ def _try_lock(file: Any, mode: int) -> bool:
 
 def _encoded(home: Home, columns: Mapping[str, Any]) -> dict[str, Any]:
     row = {key: to_json(value) if key in JSON_COLUMNS else value for key, value in columns.items()}
+    if row.get("error"):  # It may quote a reply with a lone surrogate.
+        row["error"] = row["error"].encode(errors="backslashreplace").decode()
     return row | ({"settings": row["settings"].replace(_rows_folder(home), ROWS_MARK)} if "settings" in row else {})
 
 
