@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib
 import math
+import re
 import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from .user_code import (
 )
 
 GLOBALS = "the global variables of the reward"
+MODEL = "model:"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,15 @@ class RewardSpec:
     name: str
     target: str
     weight: float = 1.0
+
+    @property
+    def model(self) -> str | None:
+        """The Hub id or the folder of a reward model."""
+        return self.target.removeprefix(MODEL) if self.target.startswith(MODEL) else None
+
+    @property
+    def args(self) -> dict[str, Any]:
+        return {"model": self.model} if self.model else {}
 
 
 def find_env(spec: str) -> type[Env]:
@@ -78,9 +89,9 @@ def live(spec: str) -> Any:
 
 
 def parse_reward(spec: str) -> RewardSpec:
-    """Split `NAME` or `FILE.py:FUNCTION`, with an optional `@WEIGHT`."""
+    """Split `NAME`, `FILE.py:FUNCTION` or `model:ID`, with an optional `@WEIGHT`."""
     target, at, text = spec.rpartition("@")
-    if not at or ".py" in text:  # The @ is part of the path.
+    if not at or ".py" in text or (spec.startswith(MODEL) and "/" in text):  # The @ is part of the path.
         target, text = spec, "1"
     try:
         weight = float(text)
@@ -88,12 +99,16 @@ def parse_reward(spec: str) -> RewardSpec:
         weight = math.nan
     if not math.isfinite(weight):
         raise UsageError(f"The weight in --reward {spec} is not a number. Write it like {target}@0.5")
+    if target.startswith(MODEL):
+        return RewardSpec(_model_name(target), target, weight)
     file = split_spec(target)
     return RewardSpec(file[1] if file else target.rpartition(":")[2], target, weight)
 
 
 def find_reward(target: str, source: bytes | None = None) -> Callable[..., Any]:
     """A reward function, or the class or factory that makes one. `source` stands in for a user's file on disk."""
+    if target.startswith(MODEL):
+        return cast(Callable[..., Any], importlib.import_module("grpoctl.rewards.model").RewardModel)
     if is_users(target):
         return cast(Callable[..., Any], _users(target, "function", source))
     if target in (installed := _installed("grpoctl.rewards")):
@@ -108,6 +123,8 @@ def find_reward(target: str, source: bytes | None = None) -> Callable[..., Any]:
 
 def absolute(spec: str) -> str:
     """The same spec, valid from any folder."""
+    if spec.startswith(MODEL) and spec != MODEL and (folder := Path(spec.removeprefix(MODEL)).expanduser()).is_dir():
+        return f"{MODEL}{folder.resolve()}"
     if not (file := split_spec(spec)):
         return spec
     return f"{file[0]}:{file[1]}" if file[1] else str(file[0])
@@ -127,6 +144,13 @@ def reward_hashes(reward: RewardSpec) -> dict[str, str | None]:
         return {f"the code of the reward {reward.name}": code_hash(reward.target)}
     found = Fingerprint(find_object(reward.target), mutable=True)
     return {f"the code of the reward {reward.name}": found.code, f"{GLOBALS} {reward.name}": found.globals}
+
+
+def _model_name(target: str) -> str:
+    """Its last part, as in TRL, but without dots, which divide a setting's key."""
+    if not (name := Path(target.removeprefix(MODEL)).name):
+        raise UsageError(f"--reward {target} names no model. Write model:ID for one on the Hub, or model:FOLDER.")
+    return re.sub(r"[^\w-]", "_", name)
 
 
 def _users(spec: str, kind: str, source: bytes | None = None) -> Any:

@@ -18,7 +18,7 @@ from typing import Any
 from ..core.errors import UsageError, unknown
 from .loading import RunRequested, loading
 
-_MODULE_SPEC = re.compile(r"(?!openai:)([^\W\d][\w.]*):(\w+)")
+_MODULE_SPEC = re.compile(r"(?!openai:|model:)([^\W\d][\w.]*):(\w+)")
 _GUARD = 'Put the line that starts it under `if __name__ == "__main__":`.'
 
 _lock = threading.RLock()

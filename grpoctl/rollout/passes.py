@@ -4,7 +4,7 @@ import queue
 import threading
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 
 from ..core.episode import Episode
@@ -36,12 +36,13 @@ class Grading:
     retries: int
     max_steps: int
     judge: Judge | None = None
+    steps_per_epoch: float | None = None
 
     def changes(self, members: Sequence[Episode]) -> list[Episode]:
         """The members of a group whose grade is new. A judge may score them all again, as it sets them side by side."""
         fresh = [member for member in members if not member.graded]
         if self.functions:
-            fresh = self.functions.grade(fresh, self.retries, self.max_steps)
+            fresh = self.functions.grade(fresh, self.retries, self.max_steps, self.steps_per_epoch)
         return self.judge.grade(fresh, [m for m in members if m.graded], self.retries) if self.judge else fresh
 
 
@@ -51,7 +52,7 @@ class Pass:
         self._open: dict[int, tuple[int, list[Episode]]] = {}
         self._graded: queue.SimpleQueue[tuple[list[Episode], list[Episode]] | BaseException] = queue.SimpleQueue()
         self._grading_now = 0
-        self._graders = threading.Semaphore(MAX_GRADING)
+        self._graders = threading.Semaphore(max(MAX_GRADING, grading.functions.workers if grading.functions else 0))
 
     def run(self, groups: Sequence[Group], engine: Engine) -> Generator[list[Episode], None, None]:
         """Yield each group once it is stored and graded, in the order in which they end."""
@@ -107,7 +108,8 @@ class Pass:
         if all(member.graded for member in members):
             self._graded.put((members, []))
         else:
-            self._graders.acquire()
+            with self._waiting():
+                self._graders.acquire()
             threading.Thread(target=self._grade, args=(members,), daemon=True).start()
 
     def _grade(self, members: list[Episode]) -> None:
@@ -120,8 +122,12 @@ class Pass:
         finally:
             self._graders.release()
 
+    def _waiting(self) -> AbstractContextManager[None]:
+        return self._grading.functions.waits.waiting() if self._grading.functions else nullcontext()
+
     def _next_graded(self) -> list[Episode]:
-        result = self._graded.get()
+        with self._waiting():
+            result = self._graded.get()
         if isinstance(result, BaseException):
             raise result
         self._grading_now -= 1

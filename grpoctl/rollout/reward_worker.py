@@ -1,36 +1,16 @@
-"""The process in which reward functions run, and the parent's handle on it. All that comes back is JSON."""
+"""One worker: calls under their time limit, a new process after a fault, and no call blamed for another's."""
 
-import asyncio
-import base64
-import contextlib
-import json
-import os
-import pickle
 import signal
-import subprocess
-import sys
 import threading
-import traceback
-from dataclasses import asdict
-from multiprocessing.connection import Connection, Pipe
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-from ..core.env import Context
 from ..core.errors import RunError, UsageError
-from ..core.settings import DataSettings, RewardSettings, SandboxSettings
-from ..inputs.loading import RunRequested, forbid_runs, loading
-from ..inputs.objects import is_object
-from ..inputs.pickling import pickled
-from ..inputs.plugins import RewardSpec, absolute, find_reward, live
-from ..inputs.user_code import read_source, split_spec
-from .reward_call import Needs, Request, RewardCall, Score
-
-_BOOT = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
-
-# `read` returns when the parent is gone, however it died. A thread in the worker could not act while C code holds the
-# interpreter's lock, and Linux's parent-death signal would fire when the thread that started the worker ends.
-_WATCHDOG = 'read line; kill -9 -"$0"'
+from ..core.progress import log
+from .reward_call import Needs, Request, Score
+from .reward_process import Launcher, Process
 
 
 class CallFailed(Exception):
@@ -41,195 +21,111 @@ class CallTimedOut(CallFailed):
     pass
 
 
+class NotLoaded(CallFailed):
+    pass
+
+
+@dataclass(eq=False)
+class _Call:
+    """It is `shared` once another call has been in its process at the same time."""
+
+    process: Process
+    alone: bool
+    shared: bool
+
+
 class RewardWorker:
-    """Runs one call at a time, and starts a new process after one that timed out or crashed."""
+    """Safe to share between threads. Its process starts on first use, and `setup` tells it what to load."""
 
-    def __init__(self, specs: list[RewardSpec], settings: RewardSettings, context: Context) -> None:
-        self._timeout = settings.timeout
-        self._setup = {
-            "functions": [_pin(spec) | {"args": settings.args.get(spec.name, {})} for spec in specs],
-            "context": vars(context) | {"data": context.data.model_dump(), "sandbox": context.sandbox.model_dump()},
-        }
-        self._lock = threading.Lock()
-        self._closed = False
-        self._process: _Process | None = None
-        self.needs = {name: Needs(**needs) for name, needs in self._start()["needs"].items()}
+    def __init__(self, launcher: Launcher, setup: dict[str, Any], timeout: float) -> None:
+        self._launcher, self._setup, self._timeout = launcher, setup, timeout
+        self._process: Process | None = None
+        self._spoiled = False
+        self._calls: list[_Call] = []
+        self._queue, self._changed = threading.Lock(), threading.Condition()
 
-    def call(self, request: Request) -> list[Score]:
-        with self._lock:
-            if self._process is None and not self._closed:
-                try:
-                    self._start()
-                except UsageError as error:
-                    raise CallFailed(f"The reward {request.name} did not load again: {error}") from error
-            if self._process is None or self._closed:
-                raise RunError("The reward functions were closed.")
-            try:
-                answer = self._process.ask(vars(request), self._timeout)
-            except BaseException as error:  # Also Ctrl-C: a late answer must not be taken for the next call's.
-                raise self._failure(request.name, error, self._stop()) from None
-        if "raised" in answer:
-            raise CallFailed(f"The reward {request.name} raised:\n{answer['raised']}")
+    def load(self) -> dict[str, Needs]:
+        self._process = Process(self._launcher)
+        try:
+            answer = self._process.ask({"load": self._setup}, None)  # No limit: a file may load a large model.
+        except (OSError, EOFError) as error:
+            raise UsageError(f"Loading the reward functions {_crash(self.stop())}") from error
+        if "refused" in answer:
+            self.stop()
+            raise UsageError(answer["refused"])
+        return {name: Needs(**needs) for name, needs in answer["needs"].items()}
+
+    def call(self, request: Request, alone: bool = False) -> list[Score]:
+        answer = self.ask(request.name, {"call": vars(request)}, alone)
         return [Score(**score) for score in answer["scores"]]
 
-    def close(self) -> None:
-        self._closed = True
-        if process := self._process:
-            process.kill()  # Ends a call in progress, which holds the lock.
-        with self._lock:
-            self._stop()
-
-    def _failure(self, name: str, error: BaseException, status: int | None) -> BaseException:
-        if not isinstance(error, OSError | EOFError):
-            return error
-        if self._closed:
-            return RunError("The reward functions were closed.")
-        if isinstance(error, TimeoutError):
-            return CallTimedOut(f"The reward {name} took over {self._timeout:g} s (--set reward.timeout=SECONDS).")
-        return CallFailed(f"The reward {name} crashed its process (status {status}).")
-
-    def _start(self) -> Any:
-        self._process = _Process()
-        try:
-            answer = self._process.ask(self._setup, None)  # No limit: a function's file may load a large model.
-        except (OSError, EOFError) as error:
-            raise UsageError(f"Loading the reward functions crashed their process (status {self._stop()}).") from error
-        except BaseException:
-            self._stop()
-            raise
-        if "refused" in answer:
-            self._stop()
-            raise UsageError(answer["refused"])
+    def ask(self, name: str, message: dict[str, Any], alone: bool = False) -> dict[str, Any]:
+        """A fault that may be another call's does not count: the call is made again, alone, in a new process."""
+        answer = self._try(name, message, alone, last=False) or self._try(name, message, alone=True, last=True)
+        if "raised" in answer:
+            raise CallFailed(f"The reward {name} raised:\n{answer['raised']}")
         return answer
 
-    def _stop(self) -> int | None:
-        process, self._process = self._process, None
+    def stop(self) -> int | None:
+        process, self._process, self._spoiled = self._process, None, False
         return process.close() if process else None
 
-
-class _Process:
-    """In a session of its own, so that Ctrl-C does not reach it and its children die with it."""
-
-    def __init__(self) -> None:
-        self._pipe, theirs = Pipe()
-        with theirs:
-            self._worker = subprocess.Popen(
-                [sys.executable, "-u", "-c", _BOOT, str(theirs.fileno()), *sys.path],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # What a function prints must stay out of `--json` output.
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        self._watchdog = subprocess.Popen(
-            ["/bin/sh", "-c", _WATCHDOG, str(self._worker.pid)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-
-    def ask(self, message: object, timeout: float | None) -> Any:
-        _send(self._pipe, message)
-        if not self._pipe.poll(timeout):
-            raise TimeoutError
-        return json.loads(self._pipe.recv_bytes())
-
-    def kill(self) -> None:
-        if self._worker.returncode is None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._worker.pid, signal.SIGKILL)
-
-    def close(self) -> int:
-        self.kill()
-        self._watchdog.kill()
-        self._watchdog.communicate()
-        self._pipe.close()
-        return self._worker.wait()
-
-
-def _pin(spec: RewardSpec) -> dict[str, Any]:
-    """The function as it is now goes to every worker, so that editing its file during a run changes no grade."""
-    if (function := live(spec.target)) is None:
-        return _in_file(spec.name, spec.target)
-    try:
-        return {"name": spec.name, "pickle": base64.b64encode(pickled(function)).decode()}
-    except Exception as error:  # It holds a lock or a connection, say, which its file can make again.
-        if not (target := _home_of(function) if is_object(spec.target) else spec.target):
-            raise _cannot_travel(spec.name, error) from error
-        return _in_file(spec.name, target)
-
-
-def _in_file(name: str, target: str) -> dict[str, Any]:
-    file = split_spec(target)
-    return {"name": name, "target": absolute(target), "source": read_source(file[0]).decode("latin-1") if file else ""}
-
-
-def _home_of(function: Any) -> str | None:
-    """The spec of a function that stands at the top level of a file."""
-    module, name = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__name__", "")
-    if module is None or getattr(module, name, None) is not function or not getattr(module, "__file__", None):
-        return None
-    return f"{module.__name__ if module.__package__ and module.__name__ != '__main__' else module.__file__}:{name}"
-
-
-def _cannot_travel(name: str, error: BaseException) -> UsageError:
-    return UsageError(
-        f"The reward {name} runs in a process of its own, for its time limit, and cannot be copied there: {error!r}\n"
-        "Make what it uses, such as a client, on its first call: in a function under @functools.cache."
-    )
-
-
-def _send(pipe: Connection, message: object) -> None:
-    pipe.send_bytes(json.dumps(message, default=str).encode())
-
-
-def serve(descriptor: int) -> None:
-    """The worker's life: load the functions, then answer calls until the parent hangs up."""
-    signal.signal(signal.SIGINT, lambda *_: None)
-    forbid_runs()
-    os.set_inheritable(descriptor, False)
-    del sys.argv[1:]
-    # One event loop for all calls, because an async client stays bound to the loop on which it was first used.
-    with Connection(descriptor) as pipe, asyncio.Runner() as runner, contextlib.suppress(EOFError, ConnectionError):
-        try:
-            calls = _load(json.loads(pipe.recv_bytes()))
-        except UsageError as error:
-            _send(pipe, {"refused": str(error)})
-            return
-        _send(pipe, {"needs": {name: asdict(call.needs) for name, call in calls.items()}})
-        while True:
-            request = Request(**json.loads(pipe.recv_bytes()))
+    def _try(self, name: str, message: dict[str, Any], alone: bool, last: bool) -> dict[str, Any]:
+        """Empty where the fault need not be this call's."""
+        with self._admitted(name, alone) as call:
             try:
-                _send(pipe, {"scores": [vars(score) for score in calls[request.name](request, runner)]})
-            except BaseException as error:  # Also `sys.exit` in the function.
-                _send(pipe, {"raised": _user_traceback(error)})
+                answer: dict[str, Any] = call.process.ask(message, self._timeout)
+            except (OSError, EOFError) as error:
+                with self._changed:
+                    self._spoiled = True
+                if self._launcher.closed:
+                    raise RunError("The reward functions were closed.") from None
+                if call.shared and isinstance(error, TimeoutError):
+                    log.warning(
+                        f"A call of {name} ran out of time beside others, so it is tried again alone. "
+                        "If they hold each other up, lower --set reward.workers=N."
+                    )
+                if not last and (call.shared or isinstance(error, BrokenPipeError)):
+                    return {}
+                if isinstance(error, TimeoutError):
+                    limit = f"{self._timeout:g} s (--set reward.timeout=SECONDS)"
+                    raise CallTimedOut(f"The reward {name} took over {limit}.") from None
+                raise CallFailed(f"The reward {name} {_crash(call.process.close())}") from None
+            if answer.get("out_of_memory"):  # What earlier calls have kept would fail every later one.
+                self._spoiled = True
+                return answer if last else {}
+            return answer
+
+    @contextmanager
+    def _admitted(self, name: str, alone: bool) -> Iterator[_Call]:
+        """A spoiled process takes no further call, and is killed when the last has left it."""
+        with self._queue, self._changed:
+            self._changed.wait_for(lambda: not self._calls or not (alone or self._spoiled or self._calls[0].alone))
+            if self._process is None:
+                self._reload(name)
+            assert self._process is not None
+            call = _Call(self._process, alone, shared=bool(self._calls))
+            if self._calls:
+                self._calls[0].shared = True  # Any others have company already.
+            self._calls.append(call)
+        try:
+            yield call
+        finally:
+            with self._changed:
+                self._calls.remove(call)
+                if self._spoiled and not self._calls:
+                    self.stop()
+                self._changed.notify()
+
+    def _reload(self, name: str) -> None:
+        try:
+            self.load()
+        except UsageError as error:
+            if self._launcher.closed:
+                raise RunError("The reward functions were closed.") from None
+            raise NotLoaded(f"The reward {name} did not load again: {error}") from error
 
 
-def _load(setup: dict[str, Any]) -> dict[str, RewardCall]:
-    fields = setup["context"]
-    fields |= {
-        "cache": Path(fields["cache"]),
-        "data": DataSettings(**fields["data"]),
-        "sandbox": SandboxSettings(**fields["sandbox"]),
-    }
-    calls = {}
-    for function in setup["functions"]:
-        calls[function["name"]] = RewardCall(function["name"], _found(function), function["args"], Context(**fields))
-    return calls
-
-
-def _found(function: dict[str, Any]) -> Any:
-    if "pickle" not in function:
-        return find_reward(function["target"], function["source"].encode("latin-1"))
-    try:
-        with loading():
-            return pickle.loads(base64.b64decode(function["pickle"]))
-    except (Exception, RunRequested) as error:
-        raise _cannot_travel(function["name"], error) from error
-
-
-def _user_traceback(error: BaseException) -> str:
-    frames = error.__traceback__
-    while frames and frames.tb_next and Path(frames.tb_frame.f_code.co_filename).parent == Path(__file__).parent:
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames))[-8000:].rstrip()
+def _crash(status: int | None) -> str:
+    hint = " It was killed, as happens when memory runs out." if status == -signal.SIGKILL else ""
+    return f"crashed its process (status {status}).{hint}"

@@ -13,6 +13,7 @@ from grpoctl.rollout import passes
 from grpoctl.rollout.engine import Engine
 from grpoctl.rollout.passes import Grading, Group, Pass
 from grpoctl.rollout.players import Reply
+from grpoctl.rollout.reward_waits import Waits
 
 
 class Store(dict):
@@ -36,10 +37,12 @@ class SamePrompt(Env):
 
 
 class AddTen:
+    workers, waits = 1, Waits([], {}, None)
+
     def __init__(self):
         self.calls, self.at_work, self.most = [], [], 0
 
-    def grade(self, episodes, retries, max_steps):
+    def grade(self, episodes, retries, max_steps, steps_per_epoch):
         self.at_work.append(1)
         self.most = max(self.most, len(self.at_work))
         time.sleep(0.05)

@@ -96,7 +96,7 @@ def test_a_function_gets_trls_arguments(load, tmp_path):
     """
     functions = load(code, args={"f": {"scale": 3}})
     functions.check([TASK, Task("u", {"prompt": "x", "hint": 1})])
-    first, second = functions.grade(group("a", "b", step=4), 0, max_steps=9)
+    first, second = functions.grade(group("a", "b", step=4), 0, max_steps=9, steps_per_epoch=2)
     assert first.info["seen"] == {
         "prompts": ["Say it"] * 2,
         "completions": ["a", "b"],
@@ -105,6 +105,7 @@ def test_a_function_gets_trls_arguments(load, tmp_path):
         "hint": [None] * 2,
         "global_step": 3,
         "max_steps": 9,
+        "epoch": 1.5,
         "owner": "owner-1",
         "cache": tmp_path.name,
     }

@@ -76,7 +76,8 @@ def test_a_model_is_shown_its_own_format_and_a_warm_start_gets_the_very_same_tok
     last = "</think>5" if name == "qwen3_5_think" else "5"
     sampled = play(env, model_writing(chat, written, last))
     assert env.heard[0] == Message("assistant", "<think>Add.</think>", {"tool_calls": PARSED})
-    assert sampled.messages[1] == Message("assistant", written, {"in_thought": True} if name == "qwen3_5_think" else {})
+    marks = {"in_thought": True, "native_calls": PARSED} if name == "qwen3_5_think" else {}
+    assert sampled.messages[1] == Message("assistant", written, marks)
     assert listed in chat.tokenizer.decode(sampled.turns[0].prompt_ids)
     assert result in chat.tokenizer.decode(sampled.turns[1].prompt_ids)
 

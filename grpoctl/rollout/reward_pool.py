@@ -1,0 +1,82 @@
+"""Calls at once: those of async functions on one worker's event loop, and plain ones in a worker each."""
+
+import queue
+import resource
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from ..core.env import Context
+from ..core.errors import RunError, UsageError
+from ..core.progress import log
+from ..core.settings import RewardSettings
+from ..inputs.plugins import RewardSpec
+from .reward_call import Request, Score
+from .reward_code import pinned
+from .reward_process import Launcher
+from .reward_worker import NotLoaded, RewardWorker
+
+T = TypeVar("T")
+
+ASYNC_CALLS = 64
+SPARE_FILES = 128
+
+
+class RewardPool:
+    """Some reward functions, loaded once. Only `reward.workers` loads them again, as plain calls come to need it."""
+
+    def __init__(
+        self, launcher: Launcher, specs: Sequence[RewardSpec], settings: RewardSettings, context: Context
+    ) -> None:
+        workers = settings.workers or 1
+        _check_open_files(workers)
+        setup = {
+            "functions": [pinned(spec) | {"args": spec.args | settings.args.get(spec.name, {})} for spec in specs],
+            "context": vars(context) | {"data": context.data.model_dump(), "sandbox": context.sandbox.model_dump()},
+            "at_once": settings.workers or ASYNC_CALLS,
+        }
+        self.first = RewardWorker(launcher, setup, settings.timeout)
+        self.needs = self.first.load()
+        self._plain_threads = ThreadPoolExecutor(workers)
+        self._async_threads = self._plain_threads if settings.workers else ThreadPoolExecutor(ASYNC_CALLS)
+        # A plain call holds up the async ones in its process, so where there may be several processes, they part.
+        apart = workers > 1 and any(needs.is_async for needs in self.needs.values())
+        self._others = [RewardWorker(launcher, setup, settings.timeout) for _ in range(workers - (not apart))]
+        self._idle: queue.LifoQueue[RewardWorker] = queue.LifoQueue()
+        for worker in self._others if apart else [*self._others, self.first]:
+            self._idle.put(worker)
+
+    def submit(self, name: str, job: Callable[[], T]) -> Future[T]:
+        """Run `job`, which calls the function `name`, once there is room for another call."""
+        try:
+            return (self._async_threads if self.needs[name].is_async else self._plain_threads).submit(job)
+        except RuntimeError as error:
+            raise RunError(f"The reward {name} could not be called: {error}") from error
+
+    def call(self, request: Request, alone: bool) -> list[Score]:
+        if self.needs[request.name].is_async:
+            return self.first.call(request, alone)
+        worker = self._idle.get()
+        try:
+            return worker.call(request, alone)
+        except NotLoaded as failure:
+            if worker is self.first:
+                raise
+            log.warning(f"Fewer than reward.workers calls will run at once. {failure}")
+            worker = self.first
+            return worker.call(request, alone)
+        finally:
+            self._idle.put(worker)
+
+    def close(self) -> None:
+        """After the launcher's `close`, which ends all calls."""
+        self._plain_threads.shutdown()
+        self._async_threads.shutdown()
+        for worker in (self.first, *self._others):
+            worker.stop()
+
+
+def _check_open_files(workers: int) -> None:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if workers > 1 and 0 < limit < (needed := 3 * workers + SPARE_FILES):
+        raise UsageError(f"reward.workers={workers} needs more open files. Lower it, or first run: ulimit -n {needed}")
