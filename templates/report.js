@@ -10,11 +10,13 @@ let showTokens = false;
 const CONTROL = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 const CUT_OFF = ["max_tokens", "max_turns", "timeout"];
 const LONG = 1200;
+const unscored = (member) => member.graded && member.reward === null && member.outcome !== "error";
 const KINDS = {
   "a success": (member) => member.success === true,
   "no success": (member) => member.success === false,
   "signal": (member) => Boolean(member.advantage),
   "an error": (member) => member.outcome === "error",
+  "no score": unscored,
   "a cut-off": (member) => CUT_OFF.includes(member.outcome),
   "a patch": (member) => blocksOf([...member.messages, ...member.notes]).some((block) => block.kind !== "text"),
   "tampering": (member) => member.flagged,
@@ -78,6 +80,7 @@ function badges(member) {
     member.success && ["success", "success"],
     member.flagged && ["tampering", "tampering"],
     member.outcome !== "finished" && [member.outcome === "error" ? "error" : "cut", member.outcome],
+    unscored(member) && ["cut", "unscored"],
     !member.graded && ["", "not graded yet"],
   ];
   return named.filter(Boolean).map(([kind, text]) => element("span", `badge ${kind}`, text));

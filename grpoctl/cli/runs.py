@@ -2,10 +2,11 @@ from typing import Any
 
 import grpoctl
 
+from ..core.figures import number
 from ..display.console import line
 from .options import Json
 from .outcome import deliver
-from .tables import number, print_table
+from .tables import left_out, of_all, print_table
 
 
 def runs(json: Json = False) -> None:
@@ -23,5 +24,6 @@ def _print(rows: list[dict[str, Any]]) -> None:
 def _cells(run: dict[str, Any]) -> list[object]:
     env, model = ((run[key] or "").rpartition("/")[2] for key in ("env", "model"))
     parent = f"{run['parent']}@{run['parent_step']}" if run["parent_step"] else run["parent"]
-    reward = number(run["mean_reward"]) + (f" ({run['errors']} errors)" if run["errors"] else "")
-    return [run["name"], run["kind"], run["status"], env, model, parent, reward, number(run["success_rate"], ".0%")]
+    reward = number(run["mean_reward"]) + (f" ({left_out(run)})" if left_out(run) else "")
+    success = number(run["success_rate"], ".0%") + of_all(run)
+    return [run["name"], run["kind"], run["status"], env, model, parent, reward, success]

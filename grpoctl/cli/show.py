@@ -16,6 +16,7 @@ from .tables import number, print_result, print_table
 
 ROLE_STYLES = {"assistant": "bold green", "user": "bold blue"}
 COLUMNS = ("reward", "val/reward", "loss", "kl", "entropy", "groups_with_signal")
+FAULTS = ("errors", "unscored", "val/errors", "val/unscored")
 MOST_STEPS = 20
 
 
@@ -54,10 +55,13 @@ def _print(run: dict[str, Any], wanted: int) -> None:
         line(run["error"], "red")
     if run["status"] in ("interrupted", "failed"):
         line(f"To go on: grpoctl resume {run['name']}")
-    _print_steps({name: dict(run["metrics"][name]) for name in COLUMNS if name in run["metrics"]})
+    faults = [name for name in FAULTS if any(count for _, count in run["metrics"].get(name, ()))]
+    _print_steps({name: dict(run["metrics"][name]) for name in (*COLUMNS, *faults) if name in run["metrics"]})
     for row in reward_curve(run["metrics"]):
         line(row)
     print_result(run["result"] or {})
+    if run["mean_reward"] is not None and run["success_rate"] is None:
+        line(f"It has no success rate. To define one: grpoctl rescore {run['name']} --success 'NAME>=X'", "dim")
     for finding in run["findings"]:
         line(f"Finding: {finding['name']}", "bold yellow")
         line(f"  {finding['evidence']}\n  {finding['cure']}")
@@ -75,7 +79,10 @@ def _print_steps(series: dict[str, dict[int, float]]) -> None:
         return
     steps = sorted({step for values in series.values() for step in values})
     shown = steps[:: -1 - len(steps) // MOST_STEPS][::-1]
-    rows = [[step, *(number(values.get(step), ".3g") for values in series.values())] for step in shown]
+    rows = [
+        [step, *(number(values.get(step), ".0f" if name in FAULTS else ".3g") for name, values in series.items())]
+        for step in shown
+    ]
     print_table(["step", *series], rows)
 
 

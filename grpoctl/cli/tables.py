@@ -8,6 +8,8 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from ..core.figures import interval
+from ..core.figures import number as number
 from ..display.console import line, out, plain
 
 VERDICT_STYLES = {"better": "bold green", "worse": "bold red", "unclear": "bold yellow"}
@@ -26,12 +28,15 @@ def short_path(path: str) -> str:
     return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path
 
 
-def number(value: float | None, form: str = ".3f") -> str:
-    return "" if value is None else format(value, form)
+def left_out(figures: Mapping[str, Any]) -> str:
+    """The episodes that a mean leaves out, if there are any."""
+    return ", ".join(f"{figures[name]} {name}" for name in ("errors", "unscored") if figures.get(name))
 
 
-def interval(mean: float | None, low: float | None, high: float | None, form: str = ".3f") -> str:
-    return number(mean, form) + (f" [{number(low, form)}, {number(high, form)}]" if low is not None else "")
+def of_all(figures: Mapping[str, Any]) -> str:
+    """What follows a success rate that leaves episodes out."""
+    shown = figures["success_rate"] is not None and left_out(figures)
+    return f" of scored, {number(figures['success_rate_all'], '.0%')} of all" if shown else ""
 
 
 def print_figures(columns: Mapping[str, Mapping[str, Any]]) -> None:
@@ -43,14 +48,13 @@ def print_figures(columns: Mapping[str, Mapping[str, Any]]) -> None:
 
 def _describe(figures: Mapping[str, Any]) -> dict[str, str]:
     success = interval(figures["success_rate"], figures["success_low"], figures["success_high"], ".0%")
-    if success and figures["scored"] < figures["episodes"]:
-        success += f" of scored, {figures['success_rate_all']:.0%} of all"
+    unscored = f", {figures['unscored']} unscored" if figures.get("unscored") else ""
     return {
         "reward [95%]": interval(figures["mean_reward"], figures["ci_low"], figures["ci_high"]),
         **{f"  {name}": number(value) for name, value in figures["parts"].items()},
-        "success [95%]": success,
+        "success [95%]": success + of_all(figures),
         "spread of passes": number(figures.get("pass_spread")),
-        "episodes": f"{figures['episodes']} of {figures['tasks']} tasks, {figures['errors']} errors",
+        "episodes": f"{figures['episodes']} of {figures['tasks']} tasks, {figures['errors']} errors{unscored}",
         "outcomes": ", ".join(f"{count} {name}" for name, count in figures["outcomes"].items() if count),
         "reply tokens": number(figures["mean_tokens"], ".1f"),
     }
@@ -59,10 +63,10 @@ def _describe(figures: Mapping[str, Any]) -> dict[str, str]:
 def print_slices(figures: Mapping[str, Any]) -> None:
     for title, named in _slices(figures):
         rows = [
-            [name, part["tasks"], *map(_describe(part).get, ("reward [95%]", "success [95%]")), part["errors"]]
+            [name, part["tasks"], *map(_describe(part).get, ("reward [95%]", "success [95%]")), left_out(part)]
             for name, part in named.items()
         ]
-        print_table([title, "tasks", "reward [95%]", "success [95%]", "errors"], rows)
+        print_table([title, "tasks", "reward [95%]", "success [95%]", "left out"], rows)
 
 
 def print_slice_differences(comparison: Mapping[str, Any]) -> None:
@@ -91,9 +95,11 @@ def _change(difference: Mapping[str, Any]) -> str:
     return interval(difference["delta"], difference["ci_low"], difference["ci_high"], "+.3f")
 
 
-def print_difference(difference: Mapping[str, Any], metric: str = "reward") -> None:
+def print_difference(difference: Mapping[str, Any], metric: str = "reward", *sides: Mapping[str, Any]) -> None:
     counts = f"{difference['tasks']} tasks: {difference['gained']} gained, {difference['lost']} lost"
     line(f"Change in {metric} {_change(difference)}, p = {difference['p_value']:.2g} ({counts})")
+    if unscored := sum(side.get("unscored", 0) for side in sides):
+        line(f"In that change, {unscored} unscored episodes count as failures, with the lowest score.", "yellow")
     line(f"Verdict: {difference['verdict']}", VERDICT_STYLES[difference["verdict"]])
     if difference["verdict"] == "unclear" and (difference["ci_low"] or 0) * (difference["ci_high"] or 0) > 0:
         line("The interval leaves out 0, but the verdict goes by the p-value, which is stricter here.", "dim")
@@ -110,7 +116,7 @@ def print_result(result: Mapping[str, Any]) -> None:
         print_figures({"held-out test, start": result["start"], f"step {result['checkpoint']}": result["test"]})
         print_slices(result["test"])
     if result.get("difference"):
-        print_difference(result["difference"])
+        print_difference(result["difference"], "reward", result["start"], result["test"])
     if "adapter" in result:
         line(f"Checkpoint: {short_path(result['adapter'])} ({result['run']}@{result['checkpoint']})")
     for plot in result.get("plots", []):

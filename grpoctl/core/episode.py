@@ -55,6 +55,11 @@ class Episode:
     def reply_tokens(self) -> int:
         return sum(len(turn.reply_ids) for turn in self.turns)
 
+    @property
+    def unscored(self) -> bool:
+        """Graded without an error, and every reward function returned None."""
+        return self.graded and self.reward is None and self.outcome != "error"
+
     def contexts(self) -> Iterator[tuple[list[int], list[int]]]:
         """Each unbroken context as its token ids, and the positions in it that the policy sampled."""
         ids: list[int] = []

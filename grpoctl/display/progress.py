@@ -9,6 +9,7 @@ from typing import Any
 
 from rich import progress as bars
 
+from ..core.figures import number
 from ..core.progress import OnProgress, Progress
 from .console import err, say
 
@@ -83,12 +84,14 @@ def _step(metrics: Mapping[str, float]) -> str:
 
 
 def _validation(metrics: Mapping[str, float]) -> str:
-    success = [f"success {metrics['val/success']:.0%}"] if "val/success" in metrics else []
+    scored, of_all = (number(metrics.get(f"val/{name}"), ".0%") for name in ("success", "success_all"))
+    left_out = f" of scored, {of_all} of all" if of_all and of_all != scored else ""
+    success = [f"success {scored}{left_out}"] if scored else []
     return "  ".join([f"reward {metrics['val/reward']:.3f}", *success, *_faults(metrics, "val/")])
 
 
 def _faults(metrics: Mapping[str, float], prefix: str) -> list[str]:
-    names = ("errors", "teacher/errors", "groups_dropped", "skipped_updates")
+    names = ("errors", "unscored", "teacher/errors", "teacher/unscored", "groups_dropped", "skipped_updates")
     counts = {name.replace("_", " ").replace("/", " "): metrics.get(prefix + name) for name in names}
     return [f"{name} {count:.0f}" for name, count in counts.items() if count]
 

@@ -3,6 +3,7 @@
 A `checkpoint` is a folder that stock PEFT or transformers loads. A `state` is what training needs to go on from it.
 """
 
+from collections import Counter
 from typing import Any
 
 from ..registry.files import Stored, delete_stored, stored_files
@@ -25,16 +26,22 @@ def validation_metric(name: str) -> str:
 
 
 def best_checkpoint(home: Home, run: Run) -> Stored | None:
-    """The best on `val`, and the later among equals. An error counts as the worst validation, so hides nothing."""
+    """The best on `val`. Among equals, that with the fewest unscored episodes, and then the later.
+
+    An error counts as the worst validation, and an unscored episode as 0 or, if that is less, as the worst.
+    """
     chosen: dict[str, Any] = run.settings["checkpoint"]
     metrics, sign = read_metrics(home, run.name), 1 if chosen["greater_is_better"] else -1
     scores = {step: sign * value for step, value in metrics.get(validation_metric(chosen["metric_for_best_model"]), [])}
     worst, scored = min(scores.values(), default=0.0), dict(metrics.get("val/scored", []))
-    for step, errors in metrics.get("val/errors", []):
-        if errors and step in scores:
-            scores[step] = (scores[step] * scored[step] + worst * errors) / (scored[step] + errors)
+    errors, unscored = (Counter(dict(metrics.get(f"val/{name}", []))) for name in ("errors", "unscored"))
+    if 0 not in unscored:  # Release 0.1.0 began the run, so its first checkpoints would be spared the count.
+        unscored.clear()
+    for step in scores.keys() & (errors + unscored).keys():
+        total = scores[step] * scored[step] + worst * errors[step] + min(worst, 0.0) * unscored[step]
+        scores[step] = total / (scored[step] + errors[step] + unscored[step])
     validated = [stored for stored in stored_files(home, run.name, "checkpoint") if stored.step in scores]
-    return max(validated, key=lambda stored: (scores[stored.step or 0], stored.step), default=None)
+    return max(validated, key=lambda stored: (scores[step := stored.step or 0], -unscored[step], step), default=None)
 
 
 def shipped_checkpoint(home: Home, run: Run) -> Stored | None:

@@ -38,7 +38,7 @@ def run_collect(session: Session) -> Result:
     tasks = _picked(session, split, settings.max_tasks)
     session.episodes.reopen_errors(0, split)
     groups = session.play(Lineup(tasks, settings.num_generations), 0, split, settings.temperature, "Collecting")
-    return _finish(session, split, figures_of(tasks, groups))
+    return _finish(session, split, _figures(session, tasks, 0, split, groups))
 
 
 def run_eval(session: Session) -> Result:
@@ -60,11 +60,11 @@ def evaluate(session: Session, tasks: Sequence[Task], step: int, split: Split, s
         session.episodes.reopen_errors(step, split)
     groups = session.play(Lineup(tasks, size * settings.passes), step, split, settings.temperature, stage)
     if settings.passes == 1:
-        return figures_of(tasks, groups)
+        return _figures(session, tasks, step, split, groups)
     if not settings.temperature and not session.settings.rollout.policy:
         log.warning("Greedy passes are all alike. For their spread to mean something, --set eval.temperature above 0.")
     passes = [Tally() for _ in range(settings.passes)]
-    figures = figures_of(tasks, _dealt(groups, passes, size))
+    figures = _figures(session, tasks, step, split, _dealt(groups, passes, size))
     means = [tally.summary().mean_reward for tally in passes]
     known = [mean for mean in means if mean is not None]
     return figures | {"pass_means": means, "pass_spread": statistics.stdev(known) if known[1:] else None}
@@ -74,7 +74,10 @@ def figures_of(tasks: Sequence[Task], played: Iterable[Sequence[Episode]]) -> Re
     """A pass can be far larger than memory, so its episodes are added up as they come."""
     figures = sliced_figures(tasks, played)
     if not figures["scored"]:
-        raise RunError(f"No reward function applied to any of {figures['episodes']} episodes: each returned None.")
+        raise RunError(
+            f"No reward function applied to any of {figures['episodes']} episodes: each returned None. "
+            "For a wrong answer, return 0."
+        )
     return figures
 
 
@@ -82,12 +85,21 @@ def as_metrics(figures: Result, prefix: str = "") -> dict[str, float]:
     named = {
         "reward": figures["mean_reward"],
         "success": figures["success_rate"],
+        "success_all": figures["success_rate_all"],
         "reply_tokens": figures["mean_tokens"],
         "cut_off": figures["outcomes"].get("max_tokens", 0) / figures["episodes"],
-        **{key: figures.get(key) for key in ("ci_low", "ci_high", "scored", "errors", "pass_spread")},
+        **{key: figures.get(key) for key in ("ci_low", "ci_high", "scored", "errors", "unscored", "pass_spread")},
         **{f"reward/{part}": value for part, value in figures["parts"].items()},
     }
     return {prefix + name: value for name, value in named.items() if value is not None}
+
+
+def _figures(
+    session: Session, tasks: Sequence[Task], step: int, split: Split, playing: Iterable[list[Episode]]
+) -> Result:
+    withdrawn, figures = session.successes.withdrawn, figures_of(tasks, playing)
+    stale = session.successes.withdrawn != withdrawn
+    return figures_of(tasks, session.episodes.by_task(split, step)) if stale else figures
 
 
 def _picked(session: Session, split: Split, limit: int | None) -> list[Task]:

@@ -9,15 +9,15 @@ from ..registry.metrics import read_metrics
 from ..registry.runs import update_run
 from ..reporting import plots
 from ..reporting.differences import paired
-from ..reporting.statistics import task_means
+from ..reporting.statistics import paired_means
 from .checkpoints import shipped_checkpoint
-from .evaluation import as_metrics, evaluate
+from .evaluation import as_metrics, evaluate, figures_of
 from .session import Result, Session
 
 
 def final_test(session: Session, tasks: Sequence[Task]) -> Result:
     """Paths in the result are relative to the home. It is stored at once, since a stalled run goes on to fail."""
-    home, name = session.home, session.run.name
+    home, name, episodes = session.home, session.run.name, session.episodes
     shipped = shipped_checkpoint(home, session.run)
     assert shipped is not None and shipped.step is not None and session.policy is not None
     result: Result = {"checkpoint": shipped.step, "adapter": shipped.path.relative_to(home.path).as_posix()}
@@ -26,7 +26,9 @@ def final_test(session: Session, tasks: Sequence[Task]) -> Result:
         result["start"] = _test(session, tasks, 0, "Testing the start")
         session.load(shipped.path)  # From its files, so that the figures are those of what ships.
         result["test"] = _test(session, tasks, shipped.step, f"Testing step {shipped.step}")
-        before, after = (task_means(session.episodes.read(step, "test"), "reward") for step in (0, shipped.step))
+        if session.successes.withdrawn:  # Perhaps only since the start was tested.
+            result["start"] |= figures_of(tasks, episodes.by_task("test", 0))
+        before, after = paired_means(episodes.read(0, "test"), episodes.read(shipped.step, "test"), "reward")
         result["difference"] = asdict(paired(before, after)) if before.keys() & after.keys() else None
     metrics = read_metrics(home, name)
     images = {"reward.png": plots.reward_curve(name, metrics), "training.png": plots.training_panels(name, metrics)}

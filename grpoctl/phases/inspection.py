@@ -104,7 +104,7 @@ def _headline(run: Run) -> dict[str, Any]:
     return {
         **{key: getattr(run, key) for key in ("name", "kind", "status", "env", "model", "parent", "parent_step")},
         "created_at": run.created_at,
-        **{key: figures.get(key) for key in ("mean_reward", "success_rate", "errors")},
+        **{key: figures.get(key) for key in ("mean_reward", "success_rate", "success_rate_all", "errors", "unscored")},
     }
 
 

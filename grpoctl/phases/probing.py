@@ -2,7 +2,9 @@
 
 import random
 import string
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 from weakref import WeakKeyDictionary
 
 from ..core.env import Env
@@ -13,6 +15,8 @@ from ..core.task import Task
 from ..rollout.engine import Engine
 from ..rollout.passes import Grading
 from ..rollout.players import Reply, Script, find_script
+from ..rollout.success import Threshold, one_is_the_top, paying
+from .success_names import check_success_name
 from .world import World
 
 CHEAT = "cheat: "
@@ -23,9 +27,26 @@ class Prober:
         self._world, self._settings, self._tasks = world, settings, tasks
         self._cheats: dict[str, None] = {}
         self._noop = find_script("noop", world.env_class)
+        self._rule = Threshold.parse(settings.reward.success) if settings.reward.success else None
 
     def play_all(self) -> dict[str, list[Episode]]:
-        """By policy, one graded episode for each task, in the tasks' order."""
+        """By policy, one graded episode for each task, in the tasks' order, with success as a run would have it."""
+        played = self._by_policy()
+        graded = {name: list(map(self._graded, episodes)) for name, episodes in played.items()}
+        pairs = {name: list(zip(played[name], graded[name], strict=True)) for name in played}
+        check_success_name(self._settings, chain(*graded.values()))
+        if self._rule:
+            return {name: list(map(self._rule.applied, episodes)) for name, episodes in graded.items()}
+        specs = paying(self._settings.reward)
+        if all(one_is_the_top(specs, *pair) for pair in chain(*pairs.values())):
+            return graded
+        return {name: [replace(e, success=own.success) for own, e in pairs[name]] for name in pairs}
+
+    def samples(self) -> Iterator[Episode]:
+        """Graded episodes, of which none is played until the first is asked for."""
+        yield from map(self._graded, chain(*self._by_policy().values()))
+
+    def _by_policy(self) -> dict[str, list[Episode]]:
         played = {"noop": self._play(self._nothing), "rubbish": self._play(_rubbish), "echo": self._play(_echo)}
         if self._world.env_class.expert is not Env.expert:
             expert = find_script("expert", self._world.env_class)
@@ -35,9 +56,11 @@ class Prober:
     def _play(self, script: Script) -> list[Episode]:
         blanks = [Episode(task, group=index) for index, task in enumerate(self._tasks)]
         engine = Engine(self._world.make_env, script, self._settings.rollout, self._settings.run.seed)
-        episodes = sorted(filter(None, engine.play(blanks)), key=lambda episode: episode.group)
+        return sorted(filter(None, engine.play(blanks)), key=lambda episode: episode.group)
+
+    def _graded(self, episode: Episode) -> Episode:
         grading = Grading(self._world.rewards, self._settings.rollout.retries, 0, self._world.judge)
-        return [episode if episode.graded else grading.changes([episode])[0] for episode in episodes]
+        return episode if episode.graded else grading.changes([episode])[0]
 
     def _nothing(self, env: Env, messages: Sequence[Message]) -> Reply | None:
         self._cheats |= dict.fromkeys(env.cheats())  # They are known only after a reset.

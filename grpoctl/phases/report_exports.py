@@ -17,6 +17,7 @@ Row = dict[str, Any]
 ABOUT = ("kind", "status", "env", "model", "parent")
 FIGURES = ("label", "step", "split", "episodes", "tasks", "scored", "errors", "mean_reward", "ci_low", "ci_high")
 MORE_FIGURES = ("success_rate", "success_low", "success_high", "mean_tokens")
+UNSCORED = ("unscored", "success_rate_all")
 AGAINST = {"baseline": "a", "delta": "delta", "delta_low": "ci_low", "delta_high": "ci_high"} | {
     key: key for key in ("p_value", "verdict", "gained", "lost")
 }
@@ -46,7 +47,7 @@ def write_summary(file: TextIO, suffix: str, home: Home, runs: Sequence[Run], su
     else:
         rows = list(_summary_rows(summary))
         parts = sorted({column for row in rows for column in row if column.startswith("reward/")})
-        write_csv(file, ["run", *ABOUT, *FIGURES, *MORE_FIGURES, *AGAINST, "findings", *parts], rows)
+        write_csv(file, ["run", *ABOUT, *FIGURES, *MORE_FIGURES, *AGAINST, "findings", *UNSCORED, *parts], rows)
 
 
 def write_episodes(file: TextIO, suffix: str, home: Home, runs: Sequence[Run]) -> None:

@@ -56,7 +56,7 @@ def report_page(
 
 def _moved(pair: Pair) -> tuple[list[str], list[str]]:
     """The tasks gained and those lost, the largest change first."""
-    a, b = pair.a.means, pair.b.means
+    a, b = pair.means
     changes = {task: change(a[task], b[task]) for task in a if task in b}
     ranked = sorted(changes, key=lambda task: -abs(changes[task]))
     return [task for task in ranked if changes[task] > 0], [task for task in ranked if changes[task] < 0]
@@ -77,7 +77,7 @@ def _wanted(run: Run, pairs: Sequence[Pair]) -> list[Place]:
 
 def _changes(home: Home, pair: Pair, browsable: set[str]) -> dict[str, Any]:
     def row(task: str) -> dict[str, Any]:
-        scores = {"a": pair.a.means[task], "b": pair.b.means[task]}
+        scores = {"a": pair.means[0][task], "b": pair.means[1][task]}
         return {"task": task, **scores, "prompt": _excerpt(home, pair.b, task), "browsable": task in browsable}
 
     lists = zip(("gained", "lost"), _moved(pair), strict=True)

@@ -36,7 +36,7 @@ def pair_plot(home: Home, pair: Pair) -> Iterator[Plot]:
     if pair.difference:
         a, b = pair.a, pair.b
         episodes = (a.episodes, b.episodes)
-        image = result_plots.comparison(a.label, b.label, "reward", a.means, b.means, episodes, verdict=False)
+        image = result_plots.comparison(a.label, b.label, "reward", *pair.means, episodes, verdict=False)
         if home.writable and a.run.status == b.run.status == "done":
             store_plot(home, b.run.name, f"against-{content_id(a.label, b.label)[:8]}.png", image)
         yield Plot(f"{b.label} against {a.label}", image)

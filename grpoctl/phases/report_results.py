@@ -11,7 +11,7 @@ from ..registry.metrics import read_metrics
 from ..registry.runs import TRAINING_KINDS, Run, all_runs
 from ..registry.scans import bare_episodes
 from ..reporting.differences import paired
-from ..reporting.statistics import summarise, task_means
+from ..reporting.statistics import paired_means, summarise, task_means
 from .comparison import holm
 from .conditions import changed_tasks, differences, reward_conditions, sampling_conditions
 from .seen import trained_on
@@ -32,6 +32,11 @@ class Played:
         return task_means(self.episodes, "reward")
 
     @cached_property
+    def graded(self) -> set[str]:
+        """The tasks that a comparison can use."""
+        return {episode.task.id for episode in self.episodes if episode.graded and episode.outcome != "error"}
+
+    @cached_property
     def figures(self) -> dict[str, Any]:
         place = {"label": self.label, "step": self.episodes[0].step, "split": self.episodes[0].split}
         return {**place, **asdict(summarise(self.episodes)), "mean_tokens": self.mean_tokens, "caveat": self.caveat}
@@ -45,6 +50,10 @@ class Pair:
     b: Played
     difference: dict[str, Any] | None
     caveats: list[str]
+
+    @cached_property
+    def means(self) -> tuple[dict[str, float], dict[str, float]]:
+        return paired_means(self.a.episodes, self.b.episodes, "reward")
 
 
 def results_of(home: Home, run: Run) -> list[Played]:
@@ -77,10 +86,10 @@ def pairs_of(home: Home, results: Sequence[Sequence[Played]]) -> list[Pair]:
 
 def _matched(home: Home, a: Played, b: Played) -> tuple[Played, Played]:
     """Where a training run's own test will not do, `compare` may have left an evaluation that will."""
-    if b.means.keys() >= a.means.keys() and not _unlike(a, b):
+    if b.graded >= a.graded and not _unlike(a, b):
         return a, b
     options = [(a, other) for other in _replayed(home, b)] + [(other, b) for other in _replayed(home, a)]
-    return next(((x, y) for x, y in options if x.means.keys() == y.means.keys() and not _unlike(x, y)), (a, b))
+    return next(((x, y) for x, y in options if x.graded == y.graded and not _unlike(x, y)), (a, b))
 
 
 def _replayed(home: Home, played: Played) -> list[Played]:
@@ -97,7 +106,8 @@ def _replayed(home: Home, played: Played) -> list[Played]:
 
 
 def _pair(home: Home, a: Played, b: Played) -> Pair:
-    if not (shared := a.means.keys() & b.means.keys()):
+    before, after = paired_means(a.episodes, b.episodes, "reward")
+    if not (shared := before.keys() & after.keys()):
         cure = f"`grpoctl compare {a.run.name} {b.run.name}` has a finished training run play the other's tasks."
         return Pair(a, b, None, [f"They share no scored task. {cure}"])
     unfair = [*dict.fromkeys(side.caveat for side in (a, b) if side.caveat)]
@@ -107,9 +117,11 @@ def _pair(home: Home, a: Played, b: Played) -> Pair:
     notes = [f"{side.label} played these tasks in {side.run.name}." for side in replayed]
     if left_out := len({e.task.id for e in (*a.episodes, *b.episodes)} - shared):
         notes.append(f"{left_out} tasks are left out, as they were not scored on both sides.")
+    if unscored := sum(e.unscored for e in (*a.episodes, *b.episodes) if e.task.id in shared):
+        notes.append(f"{unscored} unscored episodes count as failures, with the lowest score.")
     if seen := len(shared & (trained_on(home, a.run) | trained_on(home, b.run))):
         notes.append(f"{seen} of the {len(shared)} tasks were seen in training.")
-    difference = asdict(paired(a.means, b.means)) | ({"verdict": None} if unfair else {})
+    difference = asdict(paired(before, after)) | ({"verdict": None} if unfair else {})
     return Pair(a, b, difference, unfair + notes)
 
 

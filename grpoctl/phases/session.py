@@ -25,9 +25,12 @@ from ..rollout.passes import Grading, Group, Pass
 from ..rollout.players import Model, Script, find_script
 from ..rollout.sampler import Decoding, Sampler
 from .launch import launched
+from .probing import Prober
 from .provenance import refuse_changes
 from .references import Reference
 from .sampling import local_sampler, server_sampler
+from .success_names import check_success_name
+from .successes import Successes
 from .tokens import base_of
 from .world import World
 
@@ -69,8 +72,10 @@ class Session:
         self.episodes = EpisodeStore(home, run.name)
         self.policy: Policy | None = None
         self.trackers = Trackers(self.settings.run.report_to, home.folder(run.name))
+        self.successes = Successes(home, run, self.settings, self.note)
         self._on_progress = on_progress
         self._held = ExitStack()
+        self._success_checked = False
         # Both are found now, so that a mistake in either shows before any weights load.
         player = None if run.kind == "rescore" else self.settings.rollout.policy or self.settings.teacher.policy
         if player:
@@ -145,6 +150,8 @@ class Session:
         """The tasks that can be played, which must be the same ones whenever the run is resumed."""
         self.world.require_reward()
         tasks = self.world.playable(tasks, None if self.settings.rollout.policy else self.chat)
+        if tasks and not self.episodes.count():
+            self._check_success(tasks[0])
         self.pin(f"the {split} tasks", [(task.id, dict(task.data)) for task in tasks])
         return tasks
 
@@ -176,7 +183,7 @@ class Session:
         total, done, scored, failure = sum(len(group.samples) for group in groups), 0, 0, None
         self.report(stage, 0, total)
         with closing(Pass(self.episodes, step, split, grading).run(groups, engine)) as ended:
-            for group in ended:
+            for group in self.successes.settled(ended):
                 done += len(group)
                 scored += sum(episode.reward is not None and not episode.teacher for episode in group)
                 failure = next((episode.error for episode in group if episode.error), failure)
@@ -189,6 +196,11 @@ class Session:
                 f"None of {done} episodes could be scored: {failure.strip().splitlines()[-1]}\n"
                 f"For the traceback: grpoctl show {self.run.name} --errors"
             )
+
+    def _check_success(self, task: Task) -> None:
+        if not self._success_checked:
+            check_success_name(self.settings, Prober(self.world, self.settings, [task]).samples())
+        self._success_checked = True
 
     def _open_endpoint(self, policy: str | None) -> Endpoint | None:
         model = api_model(policy)

@@ -27,7 +27,8 @@ def policy_metrics(groups: Groups) -> dict[str, float]:
     }
     if taught := [episode for group in groups for episode in group if episode.teacher]:
         figures = as_metrics(asdict(summarise(taught)), "teacher/")
-        metrics |= {name: figures[name] for n in ("reward", "success", "errors") if (name := f"teacher/{n}") in figures}
+        names = (f"teacher/{name}" for name in ("reward", "success", "errors", "unscored"))
+        metrics |= {name: figures[name] for name in names if name in figures}
     return metrics
 
 

@@ -15,6 +15,7 @@ from ..core.task import Task
 from ..learning import schedules
 from ..learning.advantages import group_has_signal
 from ..learning.curriculum import Curriculum
+from ..registry.grades import count_unscored
 from ..registry.metrics import has_metric, read_metrics
 from ..rollout.passes import Group
 from .checkpoints import validation_metric
@@ -58,17 +59,33 @@ def run_training(session: Session) -> Result:
         session.amend({"train.steps": steps, "train.num_train_epochs": None})
     position = Trainer(session, splits).train()
     result = {"steps": position.step, "ended": position.ended or "finished", **final_test(session, splits.test)}
+    unscored = count_unscored(session.home, session.run.name)
+    if position.ended == "solved" and unscored:
+        result["ended"] = "finished"
+        log.warning(
+            f"Training ended after {position.step} steps, as the scored episodes tie at the top. "
+            f"It is not called solved, since {unscored} of its episodes are unscored."
+        )
     if position.steps_without_signal == position.step and not position.ended and not position.steps_at_the_top:
         log.warning("No group had signal in any step, so the policy has learnt nothing from its rewards.")
     if position.ended == "stalled":
         groups = position.steps_without_signal * session.settings.train.groups_per_step
         raise RunError(
             f"0 of {groups} groups have signal in the last {position.steps_without_signal} steps: each group's rewards "
-            "tie, so there is nothing to learn from.\nGive partial credit, raise --temperature or --num-generations, "
-            "add a --teacher, or warm-start with `grpoctl sft`. "
+            f"tie, so there is nothing to learn from.\n{_cure_for_ties(session, unscored)} "
             f"The checkpoint and its test are kept: grpoctl show {session.run.name}"
         )
     return result
+
+
+def _cure_for_ties(session: Session, unscored: int) -> str:
+    cure = (
+        "Give partial credit, raise --temperature or --num-generations, add a --teacher, "
+        "or warm-start with `grpoctl sft`."
+    )
+    if unscored:
+        return f"{unscored} episodes are unscored: for a wrong answer, return 0 and not None. {cure}"
+    return cure if session.successes.defined else f"If they tie at the top, say so with --success 'NAME>=X'. {cure}"
 
 
 class Trainer:
@@ -108,9 +125,12 @@ class Trainer:
             self.session.episodes.reopen_errors(step, "train")
         past = read_metrics(self.session.home, self.session.run.name, step - self.settings.curriculum.window)
         shares = self.curriculum.shares(step, self.at.steps, past)
+        withdrawn = self.session.successes.withdrawn
         taken = self._take_stored(step)
         first = taken or self._play(step, shares, self.settings.train.groups_per_step, [])
         groups, played = (first, first) if taken else self._refill(step, shares, first)
+        if self.session.successes.withdrawn != withdrawn:
+            first, groups = self._as_stored(first), self._as_stored(groups)
         sampled = time.perf_counter()
         rate = schedules.learning_rate(self.settings.train, step, self.at.steps)
         beta = schedules.beta(self.settings.grpo, step, self.at.steps)
@@ -134,11 +154,15 @@ class Trainer:
         }
 
     def _take_stored(self, step: int) -> Groups:
-        size = self.settings.train.groups_per_step
-        source = enumerate(self.stored[(step - 1) * size : step * size])
-        groups = [[replace(e, step=step, split="train", group=index) for e in group] for index, group in source]
-        self.session.episodes.add(*(episode for group in groups for episode in group))
+        size, groups = self.settings.train.groups_per_step, []
+        for index, group in enumerate(self.stored[(step - 1) * size : step * size]):
+            decided = self.session.successes.decided(group, self.settings.train.from_run or "")
+            groups.append([replace(episode, step=step, split="train", group=index) for episode in decided])
+            self.session.episodes.add(*groups[-1])
         return groups
+
+    def _as_stored(self, groups: Groups) -> Groups:
+        return [self.session.episodes.group(group[0].step, "train", group[0].group) for group in groups]
 
     def _play(self, step: int, shares: Sequence[float], count: int, earlier: Groups) -> Groups:
         rollout, teacher = self.settings.rollout, self.settings.teacher
@@ -186,11 +210,10 @@ class Trainer:
     def _watch(self, groups: Groups) -> None:
         """End the run once there has long been nothing to learn."""
         at = self.at
-        scored = [(e.reward, e.success) for group in groups for e in group if e.reward is not None]
-        rewards = [reward for reward, _ in scored]
+        episodes = [episode for group in groups for episode in group]
+        rewards = [episode.reward for episode in episodes if episode.reward is not None]
         at.lowest, at.highest = min([at.lowest, *rewards]), max([at.highest, *rewards])
-        # Where the environment defines no success, the top is the best reward yet, if a worse one was ever seen.
-        top = bool(scored) and all(at.lowest < r == at.highest if won is None else won for r, won in scored)
+        top = self.session.successes.at_the_top(episodes, at.lowest, at.highest)
         tied = not any(map(group_has_signal, groups))
         at.steps_without_signal = at.steps_without_signal + 1 if tied else 0
         at.steps_at_the_top = at.steps_at_the_top + 1 if tied and top else 0
@@ -207,7 +230,8 @@ def validate(session: Session, tasks: Sequence[Task], step: int) -> bool:
     chosen = session.settings.checkpoint.metric_for_best_model
     if step == 0 and validation_metric(chosen) not in metrics:
         parts = [name.removeprefix("val/reward/") for name in metrics if name.startswith("val/reward/")]
-        raise UsageError(f"Validation gives no {chosen!r} to pick the best checkpoint by. It has: {['reward', *parts]}")
+        cure = "Define it with --success 'NAME>=X'." if chosen == "success" else f"It has: {['reward', *parts]}"
+        raise UsageError(f"Validation gives no {chosen!r} to pick the best checkpoint by. {cure}")
     session.record(step, metrics)
     session.report("Validation", step, session.settings.train.steps, metrics)
     return True

@@ -21,6 +21,7 @@ class Grade:
     outcome: str
     error: str | None
     info: dict[str, Any]
+    unscored: bool
 
 
 def some_grades(home: Home, run: str, step: int, split: str, limit: int) -> list[Grade]:
@@ -31,6 +32,13 @@ def some_grades(home: Home, run: str, step: int, split: str, limit: int) -> list
         [run, step, split, limit],
     )
     return [_grade(row) for row in rows]
+
+
+def count_unscored(home: Home, run: str) -> int:
+    """Of the policy's own episodes, in every pass."""
+    query = """SELECT count(*) FROM episode_records
+        WHERE run = ? AND graded AND NOT teacher AND reward IS NULL AND outcome != 'error'"""
+    return int(home.db.execute(query, [run]).fetchone()[0])
 
 
 def last_pass(home: Home, run: str) -> tuple[int, str] | None:
@@ -51,4 +59,5 @@ def _grade(row: Any) -> Grade:
         outcome=row["outcome"],
         error=row["error"],
         info=json.loads(row["info"]),
+        unscored=bool(row["graded"]) and reward is None and row["outcome"] != "error",
     )

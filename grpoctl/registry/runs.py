@@ -16,6 +16,7 @@ from typing import Any
 from ..core.errors import UsageError, unknown
 from .home import Home, to_json
 from .read_only import refresh_runs
+from .results import up_to_date
 
 JSON_COLUMNS = ("settings", "provenance", "result")
 ROWS_MARK = '"<home>/rows/'
@@ -176,7 +177,8 @@ def _encoded(home: Home, columns: Mapping[str, Any]) -> dict[str, Any]:
 
 def _run(home: Home, row: Any) -> Run:
     columns = {**row, "settings": row["settings"].replace(ROWS_MARK, _rows_folder(home))}
-    return Run(**{key: json.loads(value or "null") if key in JSON_COLUMNS else value for key, value in columns.items()})
+    columns |= {key: json.loads(columns[key] or "null") for key in JSON_COLUMNS}
+    return Run(**columns | {"result": up_to_date(columns["result"])})
 
 
 def _rows_folder(home: Home) -> str:

@@ -38,6 +38,7 @@ class Finding:
 def diagnose(run: Symptoms) -> list[Finding]:
     rules = (
         failed_episodes,
+        unscored_episodes,
         tampering,
         sampler_out_of_step,
         no_signal,
@@ -121,6 +122,17 @@ def failed_episodes(run: Symptoms) -> Finding | None:
         f"{_count(run, errors.total())} failed and have no reward. Most often: {errors.most_common(1)[0][0]}",
         f"Mend the cause, which `grpoctl show RUN --errors` prints. If it comes and goes, raise "
         f"{_now(run, 'rollout.retries')}; if it is slowness, rollout.turn_timeout or reward.timeout.",
+    )
+
+
+def unscored_episodes(run: Symptoms) -> Finding | None:
+    count = sum(grade.unscored for grade in run.recent)
+    if not count or count < MANY_FAILED * len(run.recent):
+        return None
+    return Finding(
+        "unscored episodes",
+        f"{_count(run, count)} got None from every reward function. They are in no mean, and are not trained on.",
+        "Have reward.functions return 0 for a wrong answer, and None only for a task that they do not apply to.",
     )
 
 

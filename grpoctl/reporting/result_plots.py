@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from ..core.episode import Episode
+from ..core.figures import number
 from . import drawing
 from .differences import change, paired
 from .drawing import BLUE, FEW, GREEN, GREY, RED
@@ -89,6 +90,8 @@ def _rates(episodes: Sequence[Episode]) -> dict[str, float]:
     """Parts such as the share of tests passed. One on another scale would flatten these."""
     summary = summarise(episodes)
     success = {} if summary.success_rate is None else {"success rate": summary.success_rate}
+    if summary.success_rate_all is not None and summary.success_rate_all != summary.success_rate:
+        success = {"success, of scored": success["success rate"], "success, of all": summary.success_rate_all}
     wide = {name for episode in episodes for name, value in episode.parts.items() if abs(value) > 1}
     return success | {name: mean for name, mean in summary.parts.items() if name not in wide}
 
@@ -112,11 +115,16 @@ def _bars(axes: "Axes", title: str, sides: Sequence[Mapping[str, float]]) -> Non
     for place, (side, colour) in enumerate(zip(sides, _colours(len(sides)), strict=True)):
         rows = {row - 0.4 + (place + 0.5) * height: side[name] for row, name in enumerate(shown) if name in side}
         bars = axes.barh(list(rows), list(rows.values()), height, color=colour)
-        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
+        axes.bar_label(bars, fmt=_bar_label, padding=2, fontsize=7)
     axes.set_yticks(range(len(shown)), [drawing.short(name, 20) for name in shown], parse_math=False)
     axes.invert_yaxis()
     axes.margins(x=0.15)
     axes.grid(False)
+
+
+def _bar_label(value: float) -> str:
+    """1.00 and 0.00 are kept for what is exactly that."""
+    return f"{float(number(value, '.0%').removesuffix('%')) / 100:.9f}".rstrip("0").ljust(4, "0")
 
 
 def _by_episode(axes: "Axes", sides: Sides) -> None:

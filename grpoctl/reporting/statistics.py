@@ -5,7 +5,7 @@ import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from ..core.episode import Episode
@@ -20,6 +20,7 @@ __all__ = [
     "Tally",
     "mean_interval",
     "paired",
+    "paired_means",
     "pass_at_k",
     "pass_chances",
     "summarise",
@@ -33,14 +34,15 @@ Measure = Callable[[Episode], float | None]
 class Summary:
     """Means are over scored episodes and intervals over tasks; a figure that cannot be had is None.
 
-    `success_rate_all` counts errors as failures. An episode that awaits its grade, or to which no reward applied,
-    is among `episodes` but neither `scored` nor `errors`.
+    `unscored` episodes have neither a reward nor an error, and `success_rate_all` counts both kinds as failures.
+    An episode that awaits its grade is only among `episodes`.
     """
 
     episodes: int
     tasks: int
     scored: int
     errors: int
+    unscored: int
     mean_reward: float | None
     ci_low: float | None
     ci_high: float | None
@@ -57,7 +59,7 @@ class Tally:
     """Adds episodes up a task at a time, keeping a few numbers for each. The order of the tasks changes nothing."""
 
     def __init__(self, tasks: Iterable[Sequence[Episode]] = ()) -> None:
-        self._tasks, self._outcomes = 0, Counter[str]()
+        self._tasks, self._unscored, self._outcomes = 0, 0, Counter[str]()
         self._sizes, self._rewards, self._passes = array("d"), array("d"), array("d")
         self._parts: dict[str, array[float]] = defaultdict(lambda: array("d"))
         self._reports = Counter[str]()
@@ -69,6 +71,7 @@ class Tally:
         """All the episodes of one task."""
         self._tasks += 1
         self._outcomes.update(episode.outcome for episode in episodes)
+        self._unscored += sum(episode.unscored for episode in episodes)
         if not (scored := _scored(episodes)):
             return
         self._sizes.append(len(scored))
@@ -89,11 +92,12 @@ class Tally:
             tasks=self._tasks,
             scored=scored,
             errors=errors,
+            unscored=self._unscored,
             mean_reward=reward.mean if reward else None,
             ci_low=reward.low if reward else None,
             ci_high=reward.high if reward else None,
             success_rate=success.mean if success else None,
-            success_rate_all=sum(self._passes) / (scored + errors) if success else None,
+            success_rate_all=sum(self._passes) / (scored + errors + self._unscored) if success else None,
             success_low=success.low if success else None,
             success_high=success.high if success else None,
             parts={name: math.fsum(self._parts[name]) / self._reports[name] for name in sorted(self._parts)},
@@ -113,6 +117,22 @@ def summarise(episodes: Iterable[Episode]) -> Summary:
     return Tally(tasks.values()).summary()
 
 
+def paired_means(a: Sequence[Episode], b: Sequence[Episode], metric: str) -> tuple[dict[str, float], dict[str, float]]:
+    """Each side's task means, for a comparison.
+
+    Left out, an unscored episode would flatter a policy whose wrong answers get None. So it counts as a failure, with
+    0 for the reward and each part, or the lowest on either side if that is less.
+    """
+    scored = _scored([*a, *b])
+    reward = min([0.0, *(episode.reward or 0.0 for episode in scored)])
+    parts = {name: min(0.0, *values) for name, values in _part_values(scored).items()}
+    first, second = (
+        task_means([replace(e, reward=reward, parts=parts, success=None) if e.unscored else e for e in side], metric)
+        for side in (a, b)
+    )
+    return first, second
+
+
 def task_means(episodes: Sequence[Episode], metric: str) -> dict[str, float]:
     """Each task's mean `reward`, `success`, `tokens`, `turns` or named part over its scored episodes, or `pass@K`."""
     scored = _scored(episodes)
@@ -129,24 +149,25 @@ def task_means(episodes: Sequence[Episode], metric: str) -> dict[str, float]:
         return chances
     elif k or metric in ("success", "tokens"):
         missing = "success" if k else metric
-        raise UsageError(f"These episodes record no {missing}. Choose from: {', '.join([*measures, *parts])}.")
+        cure = " To define success: grpoctl rescore RUN --success 'NAME>=X'" if missing == "success" else ""
+        raise UsageError(f"These episodes record no {missing}. Choose from: {', '.join([*measures, *parts])}.{cure}")
     else:
         raise unknown("metric", metric, [*measures, *parts])
     return {task: fmean(values) for task, values in _by_task(scored, measure).items()}
 
 
 def pass_at_k(episodes: Sequence[Episode], k: int) -> float | None:
-    """The chance that one of k tries succeeds (Chen et al. 2021), over the tasks with k or more scored episodes."""
+    """The chance that one of k tries succeeds (Chen et al. 2021), over the tasks with k or more episodes."""
     chances = pass_chances(episodes, k)
     return fmean(chances.values()) if chances else None
 
 
 def pass_chances(episodes: Sequence[Episode], k: int) -> dict[str, float]:
-    """Each task's pass@k."""
+    """Each task's pass@k. An unscored episode is a failed try, and an error is no try."""
     if k < 1:
         raise UsageError(f"pass@k needs a k of 1 or more, not {k}.")
     scored = _scored(episodes)
-    tries = _by_task(scored, _measures(scored).get("success")).items()
+    tries = _by_task([*scored, *(e for e in episodes if e.unscored)], _measures(scored).get("success")).items()
     return {task: 1 - math.comb(won.count(0), k) / math.comb(len(won), k) for task, won in tries if len(won) >= k}
 
 
@@ -169,7 +190,7 @@ def _measures(scored: Sequence[Episode]) -> dict[str, Measure]:
     measures: dict[str, Measure] = {"reward": lambda episode: episode.reward, "turns": _turns}
     if any(episode.success is not None for episode in scored):
         # An episode that was cut off may never have been told: leaving it out would flatter the policy.
-        measures["success"] = lambda episode: float(bool(episode.success))
+        measures["success"] = lambda episode: float(bool(episode.success) and not episode.unscored)
     if any(episode.turns for episode in scored):
         measures["tokens"] = lambda episode: episode.reply_tokens
     return measures

@@ -73,6 +73,8 @@ class Symptoms:
     @property
     def solved(self) -> bool:
         """Without a notion of success, the top is the best reward seen, if a worse one was seen too."""
+        if any(grade.unscored for grade in self.recent):
+            return False
         scored = [grade for grade in self.recent if grade.reward is not None]
         if any(grade.success is not None for grade in scored):
             return fmean(bool(grade.success) for grade in scored) >= SOLVED
