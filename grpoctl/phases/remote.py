@@ -1,16 +1,21 @@
 """The parts of a run that are other people's models: a policy, a teacher or a judge at an endpoint."""
 
+import os
+import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from ..core.errors import UsageError
 from ..core.layers import Layer
+from ..core.progress import log
 from ..core.settings import ApiSettings, Settings
 from ..inputs.text import decode
 from ..registry.verdicts import Verdicts
 from ..rollout.endpoint import PREFIX, Endpoint, check_endpoint, full_url
 from ..rollout.judge import Judge
+
+LIKE_A_PATH = re.compile(r"(~|\.{0,2})/\S.*|\S+\.[a-z]{2,5}")
 
 
 def settled_judge(settings: Settings) -> Layer:
@@ -32,11 +37,16 @@ def settled_judge(settings: Settings) -> Layer:
 
 
 def _rubric(value: str) -> str:
-    """A single word is no rubric, and is more likely a mistyped file."""
-    if len(value) < 250 and (path := Path(value).expanduser()).is_file():
-        value = decode(path.read_bytes(), value).strip()
-    elif len(value.split()) == 1:
-        raise UsageError(f"There is no file {value}. judge.rubric is a file, or the rubric itself in a few words.")
+    """The text of the file that it names, or else itself, unless it is written like a path."""
+    # Path's own methods raise for a long text, and for one that begins with a tilde.
+    if os.path.isfile(path := os.path.expanduser(value)):  # noqa: PTH111, PTH113
+        if not (text := decode(Path(path).read_bytes(), value).strip()):
+            raise UsageError(f"The rubric {value} is empty. Write in it what the judge is to look for.")
+        return text
+    if LIKE_A_PATH.fullmatch(value):
+        raise UsageError(f"There is no file {value}. judge.rubric is a file, or the rubric itself.")
+    if len(value.split()) == 1:
+        log.info(f"There is no file {value!r:.60}, so that is the judge's rubric itself.")
     return value
 
 

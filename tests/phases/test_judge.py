@@ -146,3 +146,14 @@ def test_a_judge_has_its_own_endpoint_key_and_fields(cli, server, judged, monkey
     server.faults = [404]
     refused = cli(*judged, "--seeds", "1", "--set", f"judge.{own[0]}", "--set", f"judge.{own[1]}", status=2)
     assert f"{server.url}/own" in refused.output
+
+
+@pytest.mark.parametrize("rubric", ["Brevity", "Correct?", "helpful/harmless", "~concise", "回答是否正确。" * 20])
+def test_a_rubric_needs_no_space(cli, server, judged, rubric):
+    cli(*judged, "--seeds", "5", "--set", f"judge.rubric={rubric}")
+    assert rubric in server.requests[0]["messages"][0]["content"]
+
+
+def test_a_rubric_that_is_written_like_a_path_must_be_a_file_with_text(cli, server, judged, write):
+    for rubric in ("rubrics/tone.md", "./rubric", "~/no such rubric", write("empty", "\n")):
+        assert rubric in cli(*judged, "--set", f"judge.rubric={rubric}", status=2).stderr
