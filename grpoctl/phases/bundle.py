@@ -10,6 +10,7 @@ from typing import Any
 
 from ..core.errors import UsageError
 from ..core.layers import Layer, flatten, without
+from ..core.progress import log
 from ..core.seeds import content_id
 from ..core.settings import ModelSettings, Settings
 from ..core.task import SPLITS
@@ -42,6 +43,8 @@ class Weights:
 def find_weights(home: Home, ref: str) -> Weights:
     # An evaluation stands for the weights that it played.
     source = resolve(home, resolve(home, ref).exact)
+    if source.folder is None and ref.endswith("@0"):
+        raise UsageError(f"{ref} is the base model, with no adapter. Name a checkpoint, such as {ref[:-2]}@last.")
     if source.folder is None:
         raise UsageError(f"{ref} trained no weights. Name a `train`, `sft` or `dpo` run.")
     if source.run:
@@ -100,6 +103,11 @@ def weight_files(home: Home, weights: Weights, place: Place) -> Files:
         plots=list(plots),
         **about,
     )
+    if card.worse:
+        log.warning(
+            f"{weights.source.exact} did worse than its start on the held-out test: {card.worse['delta']:+.3f} in "
+            f"reward, p = {card.worse['p_value']:.2g}. Its card says so at the top."
+        )
     manifest = {"step": card.step, "result": card.result, "merge_gap": card.gap}
     return files | plots | {"README.md": model_card(card).encode(), MANIFEST: _manifest(run, manifest)}
 

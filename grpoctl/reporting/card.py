@@ -47,9 +47,15 @@ class Card:
     plots: Sequence[str] = ()
     versions: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def worse(self) -> Mapping[str, Any] | None:
+        """The change from the starting policy, if its verdict is `worse`."""
+        change = (self.result or {}).get("difference")
+        return change if change and change["verdict"] == "worse" else None
+
 
 def model_card(card: Card) -> str:
-    return _render("card.md.jinja", vars(card))
+    return _render("card.md.jinja", vars(card) | {"worse": card.worse})
 
 
 def episodes_card(title: str, env: str, weights: Place, counts: Mapping[str, int]) -> str:
