@@ -28,7 +28,10 @@ def _print(results: dict[str, Any]) -> None:
         print_slice_differences(result)
         _print_pass_at_k(result["pass_at_k"])
         print_difference(result, result["metric"])
-        if needed := result["tasks_needed"]:
+        if result["same_policy"]:
+            cause = "how it was played" if result["differences"] else "chance"
+            line(f"A and B are the same policy, compared with itself. Any change comes from {cause}.", "yellow")
+        elif needed := result["tasks_needed"]:
             line(f"If the true change is this large, about {needed:,} tasks would settle it, 4 times in 5.")
         if seen := len(result["seen_in_training"]):
             line(f"{seen} of the {result['tasks']} tasks were seen in training.", "yellow")

@@ -25,6 +25,7 @@ class Fingerprint:
 
     def __init__(self, value: Any, mutable: bool) -> None:
         self._mutable = mutable
+        self._given = getattr(value, "__self__", value) if mutable else None
         self._seen: dict[int, Any] = {}
         self._globals: dict[str, Any] = {}
         self.code = content_id(self._described(value))
@@ -61,7 +62,8 @@ class Fingerprint:
         if "__wrapped__" in _fields(value):
             return self._described(value.__wrapped__)
         kind = value if isinstance(value, type) else type(value)
-        if is_library(kind.__module__):
+        # A library's object may be a client with a key. But where it is the reward itself, its fields are its settings.
+        if is_library(kind.__module__) and (value is kind or value is not self._given):
             return kind.__qualname__
         own = {key: item for key, item in _fields(value).items() if callable(item) or not key.startswith("__")}
         return self._described((value.__bases__ if value is kind else kind, *sorted(own.items())))

@@ -10,6 +10,7 @@ from ..core.layers import Layer, build, flatten, within
 from ..core.progress import OnProgress, log
 from ..core.seeds import content_id
 from ..inputs.loading import check_may_start
+from ..inputs.objects import PREFIX
 from ..registry.episodes import EpisodeStore
 from ..registry.files import store_plot
 from ..registry.home import Home, open_home
@@ -18,12 +19,12 @@ from ..reporting.differences import ALPHA, paired, tasks_needed
 from ..reporting.result_plots import comparison
 from ..reporting.slices import slices
 from ..reporting.statistics import pass_chances, summarise, task_means
-from .conditions import changed_tasks, differences, reward_conditions, sampling_conditions
+from .conditions import changed_tasks, cut_short, differences, policy_of, reward_conditions, sampling_conditions
 from .configuration import ENVIRONMENT, Asked, configure
 from .evaluation import run_eval
 from .lifecycle import begin, carry_on
 from .provenance import input_hashes
-from .references import resolve
+from .references import played_in, resolve
 from .seen import prompt_key, trained_on
 from .session import Result
 
@@ -39,6 +40,10 @@ class Side:
     @property
     def task_ids(self) -> list[str]:
         return list(dict.fromkeys(episode.task.id for episode in self.episodes))
+
+    @property
+    def step(self) -> int:
+        return self.episodes[0].step
 
 
 def compare(
@@ -72,10 +77,17 @@ def _start_and_end(home: Home, name: str) -> tuple[Side, Side]:
 
 def _stored(home: Home, ref: str) -> Side | None:
     """A run's own episodes; for a training run, its final test. None for weights that have played nothing."""
-    run = find_run(home, ref.partition("@")[0])
-    if run and run.kind not in TRAINING_KINDS and "@" not in ref:
+    name, _, which = ref.partition("@")
+    run = find_run(home, name)
+    if run and which == "0" and run.played_as in TRAINING_KINDS:
+        return Side(ref, run, EpisodeStore(home, name).read(0, "test")) if "start" in (run.result or {}) else None
+    if run and run.kind not in TRAINING_KINDS and which in ("", "0"):
         if run.status != "done":
             raise UsageError(f"{ref} is {run.status}, and its quickest episodes are no fair sample. Finish it first.")
+        if stopped := cut_short(run):
+            raise UsageError(
+                f"{ref} has only the quickest episodes of {stopped}, which did not finish. Play its tasks in a new run."
+            )
         return Side(ref, run, _standing_for(home, run))
     if run and "@" not in ref and not run.result:
         raise UsageError(f"{ref} is {run.status}. Finish it, or name one of its checkpoints, such as {ref}@last.")
@@ -109,6 +121,11 @@ def _evaluated(home: Home, ref: str, like: Side | None, on_progress: OnProgress 
     """Have the weights play the tasks of `like` under its settings, as an evaluation that later comparisons reuse."""
     layer = _same_conditions(like) if like else {}
     asked = Asked(layer | {"model.adapter": ref}, config="", whole_environment=bool(like))
+    if PREFIX in str(layer.get("reward.functions")) + str(layer.get("env.name")):
+        raise UsageError(
+            f"{ref} has not played these tasks, and they need what was given as a Python object. "
+            f"Give it to grpoctl.evaluate({ref!r}, ...), and compare that run."
+        )
     settings, start = configure(home, "eval", asked)
     purpose = content_id(settings.model_dump(), input_hashes(settings, start), like and like.run.provenance["hashes"])
     earlier = next((run for run in all_runs(home) if run.provenance.get("purpose") == purpose), None)
@@ -158,6 +175,7 @@ def _compared(home: Home, a: Side, b: Side, metric: str, force: bool, comparison
         "unshared_tasks": len({*a.task_ids, *b.task_ids} - shared),
         "seen_in_training": sorted(shared & (_seen(home, a) | _seen(home, b))),
         "differences": different or None,
+        "same_policy": policy_of(home, a.run, a.step) == policy_of(home, b.run, b.step),
         "plot": str(plot),
     }
 
@@ -186,7 +204,7 @@ def _by_slice(side: Side, a: dict[str, float], b: dict[str, float]) -> Result:
 
 
 def _seen(home: Home, side: Side) -> set[str]:
-    keys = trained_on(home, side.run)
+    keys = trained_on(home, played_in(home, side.run), at_start=not side.step)
     return {e.task.id for e in side.episodes if keys & {e.task.id, prompt_key(e.messages[: e.prompt_messages])}}
 
 

@@ -70,7 +70,7 @@ def configure(
     layers = [read_recipe(asked.recipe) if asked.recipe else {}, read_config(config) if config else {}]
     given = _merge(*map(_normalised, [*layers, flatten(asked.settings)]))
     start = resolve(home, build(given).model.adapter)
-    if kind in TRAINING_KINDS and start.run and not start.folder:
+    if kind in TRAINING_KINDS and start.run and not start.folder and start.step != 0:
         name = start.run.name
         raise UsageError(f"{name} is a {start.run.kind} run, with no adapter. For its episodes: --from-run {name}")
     source = resolve(home, given.get("train.from_run")) if kind in TRAINING_KINDS else Reference()

@@ -16,7 +16,8 @@ from ..registry.runs import Run, claim, create_run, discard_if_empty, get_run, u
 from ..registry.verdicts import Verdicts
 from .configuration import device_for
 from .layouts import columns_begun_with, misread
-from .provenance import Changed, input_hashes, refuse_changes, versions
+from .mending import with_present_inputs
+from .provenance import Changed, input_hashes, versions
 from .references import Reference, resolve
 from .remote import open_judge
 from .session import Result, Session, Work
@@ -34,7 +35,8 @@ def begin(
     **provenance: Any,
 ) -> Result:
     """The run is stored before anything slow happens, so that a kill at any later moment can be resumed."""
-    parent = start.run.name if start.run else settings.train.from_run
+    origin = resolve(home, start.exact) if start.step == 0 else start  # RUN@0 owes nothing to RUN's training.
+    parent = origin.run.name if origin.run else settings.train.from_run
     with create_run(
         home,
         name,
@@ -42,7 +44,7 @@ def begin(
         env=settings.env.name,
         model=settings.rollout.policy or settings.model.name,
         parent=parent and parent.partition("@")[0],
-        parent_step=start.step,
+        parent_step=origin.step,
         settings=settings.model_dump(),
         provenance={"versions": versions(), "hashes": input_hashes(settings, start), "columns": {}, **provenance},
     ) as run:
@@ -62,7 +64,7 @@ def carry_on(
         run = get_run(home, name)
         settings = build(flatten(run.settings))
         start = resolve(home, None if run.kind == "rescore" else settings.model.adapter)
-        refuse_changes(name, run.provenance["hashes"], input_hashes(settings, start))
+        run = with_present_inputs(home, run, input_hashes(settings, start))
         if (then := run.provenance["versions"]) != (present := versions()):
             moved = ", ".join(
                 f"{key} {then[key]} to {present.get(key)}" for key in then if then[key] != present.get(key)

@@ -21,11 +21,11 @@ EDGE_BYTES = 2**20
 class Changed(UsageError):
     """An input is not what it was when the run began."""
 
-    def __init__(self, run: str, inputs: Sequence[str]) -> None:
+    def __init__(self, run: str, inputs: Sequence[str], cure: str = "") -> None:
         self.inputs = inputs
         super().__init__(
             f"{run} cannot go on, because {' and '.join(inputs)} changed since it began. "
-            "Put that back as it was, or start a new run."
+            f"Put that back as it was, or start a new run.\n{cure}".strip()
         )
 
 
@@ -62,6 +62,11 @@ def input_hashes(settings: Settings, start: Reference) -> dict[str, str]:
 def reward_input_hashes(settings: Settings) -> dict[str, str]:
     rewards = map(parse_reward, settings.reward.functions)
     return {name: value for reward in rewards for name, value in reward_hashes(reward).items() if value}
+
+
+def of_a_reward(hashed: str) -> bool:
+    """Whether one of the names in `input_hashes` is a reward's."""
+    return " of the reward " in hashed
 
 
 def _weights_hash(model: str | None) -> str | None:

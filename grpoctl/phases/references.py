@@ -10,7 +10,7 @@ from ..core.errors import UsageError, unknown
 from ..core.seeds import content_id
 from ..registry.files import Stored, digest, stored_files
 from ..registry.home import Home
-from ..registry.runs import TRAINING_KINDS, Run, all_runs, find_run
+from ..registry.runs import TRAINING_KINDS, Run, all_runs, find_run, get_run
 from .checkpoints import best_checkpoint, shipped_checkpoint
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
@@ -24,7 +24,8 @@ ADAPTER_FOLDER = (*ADAPTER_FILES, TEMPLATE_FILE, *TOKENIZER_FILES)
 class Reference:
     """`exact` is a REF that will always mean these weights, and None for the bare base model.
 
-    `folder` holds an adapter, or all weights. `step` is set where it is a checkpoint of `run`.
+    `folder` holds an adapter, or all weights. `step` is set where it is a checkpoint of `run`, and is 0 for
+    the policy that `run` started from.
     """
 
     exact: str | None = None
@@ -68,8 +69,15 @@ def resolve(home: Home, ref: str | None) -> Reference:
     raise unknown("run or folder", name, [run.name for run in all_runs(home)])
 
 
+def played_in(home: Home, run: Run) -> Run:
+    """The run that played its episodes, which for a `rescore` is another."""
+    return played_in(home, get_run(home, run.parent or "")) if run.kind == "rescore" else run
+
+
 def _in_run(home: Home, run: Run, which: str) -> Reference:
-    if run.kind not in TRAINING_KINDS and not which:
+    if which == "0" and run.played_as in TRAINING_KINDS:
+        return _start_of(home, played_in(home, run))
+    if run.kind not in TRAINING_KINDS and which in ("", "0"):
         played = resolve(home, run.settings["model"]["adapter"])
         return Reference(played.exact, played.folder, run)
     kept = stored_files(home, run.name, "checkpoint")
@@ -79,8 +87,15 @@ def _in_run(home: Home, run: Run, which: str) -> Reference:
     named = {"": shipped_checkpoint(home, run), "best": best_checkpoint(home, run), "last": kept[-1]}
     if not (stored := (named | {str(stored.step): stored for stored in kept}).get(which)):
         steps = ", ".join(str(stored.step) for stored in kept)
-        raise UsageError(f"{run.name} has no checkpoint {which!r}. It keeps steps {steps}.")
+        raise UsageError(f"{run.name} has no checkpoint {which!r}. It keeps steps {steps}, and 0 is its start.")
     return _checkpoint(run, stored)
+
+
+def _start_of(home: Home, run: Run) -> Reference:
+    start = resolve(home, run.settings["model"]["adapter"])
+    if start.fingerprint() != run.hashes.get("the starting adapter"):
+        raise UsageError(f"{run.name}@0 was {start.exact}, which has changed since. Put that back as it was.")
+    return Reference(start.exact, start.folder, run, 0)
 
 
 def _checkpoint(run: Run, stored: Stored) -> Reference:

@@ -19,11 +19,8 @@ from .session import HOPELESS_AFTER, Result, Session
 
 
 def check_source(home: Home, source: Run) -> None:
-    """A training run that stopped early will do, since each of its steps is a fair sample."""
     if source.status == "running":
         raise UsageError(f"{source.name} is running. Wait for it, or stop it first.")
-    if source.status != "done" and source.kind not in TRAINING_KINDS:
-        raise UsageError(f"{source.name} is {source.status}. Finish it first: grpoctl resume {source.name}")
     if not EpisodeStore(home, source.name).count():
         raise UsageError(f"{source.name} has no episodes to rescore.")
 
@@ -108,7 +105,7 @@ class Rescorer:
 def _result(session: Session, source: Run) -> Result:
     """Of a training run: the figures of all its training episodes, and its final test."""
     store, earlier = session.episodes, source.result or {}
-    split = earlier["split"] if source.played_as not in TRAINING_KINDS else "train"
+    split = "train" if source.played_as in TRAINING_KINDS else store.places()[0][1]
     tasks = store.tasks(split)
     result = {"split": split, **figures_of(tasks, store.by_task(split))} if tasks else {}
     if "test" in earlier:

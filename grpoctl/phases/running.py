@@ -11,11 +11,12 @@ from ..registry.files import stored_files
 from ..registry.home import Home
 from ..registry.metrics import read_metrics
 from ..registry.runs import TRAINING_KINDS, Run, get_run, update_run
+from .conditions import cut_short
 from .configuration import MOVABLE, Asked, configure, moved
 from .evaluation import run_collect, run_eval
 from .inspection import with_full_paths
 from .lifecycle import begin, carry_on
-from .provenance import reward_input_hashes
+from .provenance import of_a_reward, reward_input_hashes
 from .references import Reference
 from .rescore_settings import rescore_settings
 from .rescoring import check_source, run_rescore
@@ -68,14 +69,13 @@ def rescore(
         "hashes": reward_input_hashes(resolved),
         "pins": {key: value for key, value in source.provenance.get("pins", {}).items() if key == "the tokenizer"},
         "played_as": source.played_as,
-        "played_with": {key: value for key, value in source.hashes.items() if not _of_a_reward(key)},
+        "played_with": {key: value for key, value in source.hashes.items() if not of_a_reward(key)},
     }
+    if stopped := cut_short(source):
+        log.warning(f"{stopped} did not finish, so these are only its quickest episodes, which are no fair sample.")
+        provenance["cut_short"] = stopped
     step = (source.result or {}).get("checkpoint") if source.kind in TRAINING_KINDS else None
     return begin(home, "rescore", name, resolved, Reference(run=source, step=step), _work, on_progress, **provenance)
-
-
-def _of_a_reward(hashed: str) -> bool:
-    return " of the reward " in hashed
 
 
 def resume(

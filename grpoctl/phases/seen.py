@@ -7,7 +7,7 @@ from ..core.seeds import content_id
 from ..core.task import Task
 from ..registry.episodes import EpisodeStore
 from ..registry.home import Home
-from ..registry.runs import TRAINING_KINDS, Run, get_run, lineage
+from ..registry.runs import TRAINING_KINDS, Run, lineage
 from .session import Session
 
 PROMPT = "prompt:"
@@ -18,10 +18,10 @@ def prompt_key(prompt: Sequence[Message]) -> str:
     return PROMPT + content_id([word for message in prompt for word in message.content.casefold().split()])
 
 
-def trained_on(home: Home, run: Run) -> set[str]:
-    """Task ids and prompt keys."""
+def trained_on(home: Home, run: Run, at_start: bool = False) -> set[str]:
+    """Task ids and prompt keys. `at_start` leaves out the run's own training."""
     keys: set[str] = set()
-    for ancestor in lineage(home, run):
+    for ancestor in lineage(home, run)[: -1 if at_start else None]:
         if ancestor.kind in TRAINING_KINDS:
             keys |= EpisodeStore(home, ancestor.name).task_ids("train") | set(ancestor.provenance.get("trained_on", []))
     return keys
@@ -31,7 +31,7 @@ def seen_at_start(session: Session, tasks: Sequence[Task]) -> set[str]:
     """The ids of those tasks that the run's starting policy trained on."""
     if not session.run.parent:
         return set()
-    keys = trained_on(session.home, get_run(session.home, session.run.parent))
+    keys = trained_on(session.home, session.run, at_start=True)
     seen = {task.id for task in tasks if task.id in keys}
     if any(key.startswith(PROMPT) for key in keys):
         pairs = zip(tasks, session.world.prompts(tasks), strict=True)

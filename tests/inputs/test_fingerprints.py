@@ -1,3 +1,5 @@
+import textwrap
+
 import pytest
 
 from grpoctl.inputs.fingerprints import Fingerprint
@@ -61,3 +63,8 @@ def test_globals_are_told_apart_and_a_dict_may_be_state():
     (code, variables), edited = fingerprint(SCRIPT), fingerprint(SCRIPT.replace("LIMIT = 3", "LIMIT = 4"))
     assert edited[0] == code and edited[1] != variables
     assert fingerprint(SCRIPT.replace(": 5", ": 6"), mutable=False) == fingerprint(SCRIPT, mutable=False)
+
+
+def test_a_reward_that_is_a_librarys_object_counts_with_its_settings():
+    narrow, again, wide = (Fingerprint(textwrap.TextWrapper(width).fill, mutable=True).code for width in (5, 5, 9))
+    assert narrow == again != wide

@@ -1,4 +1,9 @@
+import shutil
+from pathlib import Path
+
 import pytest
+
+import grpoctl
 
 POLICY = """
     def reply(messages):
@@ -104,3 +109,72 @@ def test_pass_at_k_is_listed_and_can_be_the_metric(cli, write):
     assert (result["delta"], result["verdict"]) == (0.5, "better")
     assert "pass@4" in cli("compare", "run1", "run2").stdout
     assert "--num-generations 5" in cli("compare", "run1", "run2", "--metric", "pass@5", status=2).stderr
+
+
+def test_a_reward_is_told_by_its_code_and_not_by_its_name_or_its_place(cli, scripted, write):
+    write("own.py", "def exact_match(completion):\n    return 1.0\n")
+    write("other.py", "def exact_match(completion):\n    return 0.5\n")
+    Path("elsewhere").mkdir()
+    shutil.copy("own.py", "elsewhere/copy.py")
+    scripted("installed", range(3), "--seeds", "0:2")
+    for name, file in {"own": "own.py", "other": "other.py", "copy": "elsewhere/copy.py"}.items():
+        cli("rescore", "installed", "--reward", f"{file}:exact_match", "--name", name)
+    assert "is exact_match against own.py:exact_match" in cli("compare", "installed", "own", status=2).stderr
+    assert "own.py:exact_match (" in cli("compare", "own", "installed", status=2).stderr
+    assert "against other.py:exact_match" in cli("compare", "own", "other", status=2).stderr
+    assert cli.json("compare", "own", "copy")["differences"] is None
+    grpoctl.rescore("installed", reward={"exact_match": lambda completion: 1.0}, name="object")
+    assert "against <python reward>:exact_match" in cli("compare", "installed", "object", status=2).stderr
+
+
+def test_an_environment_of_ones_own_is_not_the_installed_one_of_its_name(cli, write):
+    write("own.py", "from grpoctl.inputs.plugins import find_env\nclass extract(find_env('extract')): pass\n")
+    for env in ("extract", "own.py:extract"):
+        cli("eval", "--env", env, "--policy", "expert", "--seeds", "0:2")
+    assert "is extract against own.py:extract" in cli("compare", "run1", "run2", status=2).stderr
+
+
+def test_from_run_tells_an_installed_reward_from_ones_own_of_its_name(cli, letters, write):
+    options = [*letters[:4], "--max-new-tokens", 2, "--num-generations", 2]
+    cli("collect", *options, "--reward", "length", "--seeds", "0:2")
+    own = write("own.py", "def length(completion):\n    return 1.0\n") + ":length"
+    assert "is length against own.py:length" in cli("train", "--from-run", "run1", "--reward", own, status=2).stderr
+
+
+def test_a_policy_that_is_compared_with_itself_is_named_as_such(cli, scripted):
+    scripted("a", range(3))
+    scripted("copy", range(3))
+    scripted("b", range(4))
+    assert [cli.json("compare", "a", other)["same_policy"] for other in ("a", "copy", "b")] == [True, True, False]
+    assert "the same policy" in cli("compare", "a", "copy").stdout
+
+
+def test_step_0_is_the_policy_that_a_run_started_from(cli, two_turns):
+    small = ["--steps", 1, "--groups-per-step", 2, "--num-generations", 3, "--learning-rate", 0.05]
+    first = cli.json("train", *two_turns, *small, "--name", "first")
+    second = cli.json("train", "--adapter", "first", "--name", "second")
+    cli("rescore", "second", "--name", "again")
+    stored = cli.json("compare", "first@0", "first")
+    assert (stored["delta"], stored["same_policy"]) == (first["difference"]["delta"], False)
+    for pair in (["first@1", "first"], ["second@0", "first"], ["again@0", "first@best"], ["again", "second"]):
+        assert cli.json("compare", *pair)["same_policy"], pair
+    assert len(cli.json("runs")) == 3
+
+    def played(run, where="1"):
+        return cli.json("sql", f"SELECT messages FROM episodes WHERE run = '{run}' AND {where} ORDER BY task_id")
+
+    cli("eval", "first@0", "--name", "base")
+    assert (
+        played("base") == played("first", "step = 0 AND split = 'test'") != played("first", "step AND split = 'test'")
+    )
+    assert cli.json("compare", "base@0", "first@0")["same_policy"]
+    assert cli.json("eval", "again@0")["mean_reward"] == second["start"]["mean_reward"]
+    task = cli.json("sql", "SELECT task_id FROM episodes WHERE run = 'first' AND split = 'train'")[0]["task_id"]
+    seen = [cli.json("eval", ref, "--split", "train", "--task-ids", task) for ref in ("first@0", "second@0")]
+    assert [result["seen_in_training"] for result in seen] == [0, 1]
+
+    twin = cli.json("train", "--adapter", "first@0", "--name", "twin")
+    assert twin["test"] == first["test"] and cli.json("show", "twin")["lineage"] == ["twin"]
+    exported = cli.json("export", "second@0", "--out", "out")
+    assert (exported["run"], exported["checkpoint"]) == ("first", 1)
+    assert "is the base model" in cli("export", "first@0", "--out", "none", status=2).stderr

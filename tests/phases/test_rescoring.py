@@ -132,3 +132,43 @@ def test_groups_that_training_took_from_a_collect_lose_their_old_reward_too(cli,
     cli("rescore", "run3", "--reward", "r.py:fragile")
     old, new = ([row["reward"] for row in episodes(cli, run)] for run in ("run3", "run4"))
     assert new == pytest.approx([reward - 49 for reward in old])
+
+
+TYPO = "def score(completion, prompt):\n    return {}\n"
+
+
+@pytest.mark.parametrize("typo", ["len(completoin)", "None"])
+def test_a_run_without_a_score_is_rescored_or_resumed_with_the_mended_reward(cli, write, typo):
+    options = ["--data", write("t.txt", "Task 1\nTask 2\n"), "--policy", write("p.py", POLICY) + ":reply"]
+    cli("collect", *options, "--reward", write("r.py", TYPO.format(typo)) + ":score", status=1)
+    write("r.py", TYPO.format("len(completion)"))
+    rescored, resumed = cli.json("rescore", "run1"), cli.json("resume", "run1")
+    assert (rescored["mean_reward"], rescored["scored"]) == (resumed["mean_reward"], resumed["scored"]) == (6, 16)
+    cli("collect", *options, "--reward", "r.py:score")
+    assert cli.json("compare", "run1", "run3")["differences"] is None
+
+
+def test_training_that_a_typo_stopped_goes_on_as_if_there_had_been_none(cli, write, two_turns):
+    options = [*two_turns, "--steps", 1, *SMALL, "--reward", "r.py:score"]
+    write("r.py", TYPO.format("len(completoin)"))
+    assert "grpoctl resume run1" in cli("train", *options, status=1).stderr
+    write("r.py", TYPO.format("len(completion)"))
+    cli("resume", "run1")
+    cli("train", *options)
+    assert episodes(cli, "run1") == episodes(cli, "run2")
+
+
+def test_a_run_with_scores_keeps_its_reward_and_points_to_a_rescore_that_works(cli, write, two_turns):
+    def stop(event):
+        if event.done:
+            raise KeyboardInterrupt
+
+    given = {"env": two_turns[3], "policy": write("p.py", POLICY) + ":reply", "seeds": "0:40", "max_concurrency": 1}
+    with pytest.raises(KeyboardInterrupt):
+        grpoctl.collect(**given, reward=write("r.py", TYPO.format("1")) + ":score", on_progress=stop)
+    write("r.py", TYPO.format("2"))
+    assert "new code: grpoctl rescore run1" in cli("resume", "run1", status=2).stderr
+    assert "no fair sample" in cli("rescore", "run1").stderr
+    result = cli.json("rescore", "run2")
+    assert (result["parts"]["score"], result["scored"]) == (2, cli.json("show", "run1")["stored_episodes"])
+    assert "quickest episodes of run1" in cli("compare", "run3", "run3", status=2).stderr
