@@ -1,50 +1,61 @@
 """Rewards that compare a reply with the reference answer in a column."""
 
-import functools
 import json
-import logging
-import re
 import unicodedata
+from collections.abc import Mapping
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import NonNegativeFloat, PositiveFloat
 from pydantic.dataclasses import dataclass
 
-from .answers import marked_answer
+from .answers import LABEL, enclosed, final_values, marked_answer
+from .notation import MAX_CHARACTERS, as_latex
 from .rule import OPTIONS, Reply, Rule, holds_within, strict_json
+from .values import is_list, is_percentage, number, same_mathematics
 
-MAX_MATH_CHARACTERS = 1000
-
-_NUMBER = re.compile(
-    r"(?<![\d.])(?P<sign>(?<!\w)-[$€£]?)?"
-    r"(?P<digits>(?:\d{1,3}(?:,\d{3}){1,30}(?!\d)|\d++)(?:\.\d++)?|\.\d++)(?P<power>[eE][-+]?\d++)?"
-    r"(?: ?/ ?(?P<divisor>\d++(?!\.\d)))?"
-)
+SECONDS = 3.0
 
 
 @dataclass(frozen=True, config=OPTIONS)
-class _Reference(Rule):
+class Matching(Rule):
+    """A list of references allows any of them. A row without one is not scored."""
+
     column: str = "answer"
+
+    expects: ClassVar[str] = "text"
 
     @property
     def required_columns(self) -> list[str]:
         return [self.column]
 
+    def check_row(self, row: Mapping[str, Any]) -> None:
+        self._references(row)
+
     def score(self, reply: Reply) -> float | None:
-        """A list of references allows any of them. A row without one is not scored."""
-        reference = reply.row[self.column]
-        references = [item for item in (reference if isinstance(reference, list) else [reference]) if item is not None]
-        text = reply.message.text.strip()
-        return float(any(self.matches(text, item) for item in references)) if references else None
+        references, text = self._references(reply.row), reply.message.text.strip()
+        return float(any(self.matches(text, reference) for reference in references)) if references else None
+
+    def read(self, reference: Any, row: Mapping[str, Any]) -> Any:
+        """The reference as `matches` takes it, or None if it cannot be read."""
+        return reference
 
     def matches(self, text: str, reference: Any) -> bool:
         raise NotImplementedError
 
+    def _references(self, row: Mapping[str, Any]) -> list[Any]:
+        cell, references = row[self.column], []
+        for item in cell if isinstance(cell, list) else [cell]:
+            if item is not None:
+                references.append(self.read(item, row))
+                if references[-1] is None:
+                    raise ValueError(f"the reference {item!r:.80} in the column {self.column!r} is not {self.expects}")
+        return references
+
 
 @dataclass(frozen=True, config=OPTIONS)
-class ExactMatch(_Reference):
+class ExactMatch(Matching):
     ignore_case: bool = False
     extract: bool = True
 
@@ -63,69 +74,69 @@ class ExactMatch(_Reference):
 
 
 @dataclass(frozen=True, config=OPTIONS)
-class Numeric(_Reference):
-    abs_tol: NonNegativeFloat = 1e-6
+class Numeric(Matching):
+    abs_tol: NonNegativeFloat | None = None
     rel_tol: NonNegativeFloat = 0.0
 
-    def matches(self, text: str, reference: Any) -> bool:
-        expected = _final_number(_as_text(reference))
-        if expected is None:
-            raise ValueError(f"the reference {reference!r:.80} in the column {self.column!r} is not one number")
-        number = _final_number(text)
-        tolerance = max(Fraction(str(self.abs_tol)), Fraction(str(self.rel_tol)) * abs(expected))
-        return number is not None and abs(number - expected) <= tolerance
+    expects: ClassVar[str] = "one number"
+
+    def read(self, reference: Any, row: Mapping[str, Any]) -> tuple[Fraction, bool] | None:
+        written = _written(reference)
+        values = final_values(written)
+        numbers = {number(value) for value in values}
+        return (found, is_percentage(values[0])) if len(numbers) == 1 and (found := numbers.pop()) is not None else None
+
+    def matches(self, text: str, reference: tuple[Fraction, bool]) -> bool:
+        values = final_values(text)
+        return bool(values) and holds_within(SECONDS, lambda: all(self._same(value, *reference) for value in values))
+
+    def _same(self, answer: str, expected: Fraction, percentage: bool) -> bool:
+        if (given := number(answer)) is None:
+            return False
+        if is_percentage(answer) and not percentage and 0 < abs(expected) < 1 and self._close(given / 100, expected):
+            return True
+        if percentage and not is_percentage(answer) and 0 < abs(given) < 1 and self._close(given, expected / 100):
+            return True
+        return self._close(given, expected)
+
+    def _close(self, given: Fraction, expected: Fraction) -> bool:
+        """By default, to six decimal places, and to four significant digits however small the reference is."""
+        gap = abs(given - expected)
+        if gap <= Fraction(str(self.rel_tol)) * abs(expected):
+            return True
+        if self.abs_tol is None:
+            return gap < min(Fraction(1, 10**6), abs(expected) / 10**4)
+        return gap <= Fraction(str(self.abs_tol))
 
 
 @dataclass(frozen=True, config=OPTIONS)
-class Math(_Reference):
-    seconds: PositiveFloat = 3.0
+class Math(Matching):
+    seconds: PositiveFloat = SECONDS
 
-    def matches(self, text: str, reference: Any) -> bool:
-        from math_verify import verify
+    expects: ClassVar[str] = "one mathematical answer"
 
-        written = format(Decimal(str(reference)), "f") if isinstance(reference, float) else _as_text(reference)
-        if not (expected := _parse_math(marked_answer(written) or written)):
-            raise ValueError(f"the reference {reference!r:.80} in the column {self.column!r} is not mathematics")
-        marked = marked_answer(text)
-        answer = text if marked is None else marked
-        if not answer or len(answer) > MAX_MATH_CHARACTERS:
-            return False
-        return holds_within(self.seconds, lambda: verify(expected, _parse_math(answer), timeout_seconds=None))
+    def read(self, reference: Any, row: Mapping[str, Any]) -> str | None:
+        written = _written(reference)
+        if enclosed(written) or LABEL.search(written):
+            written = ", ".join(values) if all(values := final_values(written)) else ""
+        return written if len(written) <= MAX_CHARACTERS and as_latex(written) else None
+
+    def matches(self, text: str, reference: str) -> bool:
+        def same() -> bool:
+            if len(values) > 1 and is_list(reference) and same_mathematics(reference, ", ".join(values)):
+                return True
+            return all(same_mathematics(reference, value) for value in values)
+
+        values = final_values(text)
+        return bool(values) and holds_within(self.seconds, same)
 
 
 def _as_text(reference: Any) -> str:
     return reference if isinstance(reference, str) else json.dumps(reference)
 
 
-def _final_number(text: str) -> Fraction | None:
-    """The only number of the marked answer, else of the reply, else of its closing sentence after any `=`."""
-    marked = marked_answer(text)
-    places = [text] if marked is None else [marked]
-    closing = re.split(r"\n|(?<=[.!?]) ", places[0])[-1]
-    if re.search(r"=|[^\W\d]{2}", closing):  # A bare number at the end of a list is no conclusion.
-        places.append(closing.rpartition("=")[2])
-    for place in places:
-        place = re.sub(r"\\[dt]?frac\{(\d++)\}\{(\d++)\}", r"\1/\2", place.replace("\u2212", "-").replace("{,}", ","))
-        if len(numbers := {_value(match) for match in _NUMBER.finditer(place)}) == 1:
-            return numbers.pop()
-    return None
-
-
-def _value(match: re.Match[str]) -> Fraction | None:
-    power = match["power"] or ""
-    if len(match[0]) > 400 or len(power) > 5 or not (divisor := int(match["divisor"] or 1)):
-        return None
-    return Fraction(match["digits"].replace(",", "") + power) * (-1 if match["sign"] else 1) / divisor
-
-
-@functools.lru_cache(maxsize=256)
-def _parse_math(text: str) -> list[Any]:
-    """All of the text as one expression. Left to search it, math-verify would pick one number out of many."""
-    from math_verify import LatexExtractionConfig, parse
-
-    logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its own time limits are off.
-    latex = text.strip().removesuffix(".").strip("$")
-    if re.fullmatch(r"[-\d.]+(\s+[\d.]+)+", latex):  # It would read the list `3 4` as one number.
-        return [latex]
-    config = [LatexExtractionConfig(boxed_match_priority=0)]
-    return list(parse(f"\\boxed{{{latex}}}", config, extraction_mode="first_match", parsing_timeout=None))
+def _written(reference: Any) -> str:
+    """A number or text as text. Anything else, such as an object, is empty."""
+    if isinstance(reference, float):
+        return format(Decimal(str(reference)), "f") if Decimal(reference).is_finite() else ""
+    return str(reference).strip() if isinstance(reference, str | int) and not isinstance(reference, bool) else ""
