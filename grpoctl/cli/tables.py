@@ -111,7 +111,8 @@ def print_result(result: Mapping[str, Any]) -> None:
         print_figures({f"{result['run']} ({result['split']})": result})
         print_slices(result)
     if result.get("ended") == "solved":
-        line(f"Solved after {result['steps']} steps: every episode scores top.", "green")
+        top = "top" if result.get("test", {}).get("success_rate") else "the best reward seen so far"
+        line(f"Solved after {result['steps']} steps: every episode scores {top}.", "green")
     if "test" in result:
         print_figures({"held-out test, start": result["start"], f"step {result['checkpoint']}": result["test"]})
         print_slices(result["test"])
