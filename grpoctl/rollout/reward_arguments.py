@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..core.episode import Episode
-from ..core.messages import CALLS, tagged, unmarked
+from ..core.messages import CALLS, Message, tagged, unmarked
 from .reward_call import Needs
 from .tools import read_plain
 
@@ -23,13 +23,17 @@ def completion_of(episode: Episode) -> list[dict[str, Any]]:
     for message in episode.messages[episode.prompt_messages :]:
         entry = message.to_dict()
         if message.role == "assistant":
-            calls = entry.pop(CALLS) if CALLS in entry else read_plain(tagged(message)).extra["tool_calls"]
+            calls = entry.pop(CALLS) if CALLS in entry else _plain_calls(message)
             entry |= {"tool_calls": calls} if calls else {}
             unanswered = [call.get("function", call)["name"] for call in calls]
         elif message.role == "tool" and unanswered:
             entry.setdefault("name", unanswered.pop(0))
         completion.append(entry)
     return completion
+
+
+def _plain_calls(reply: Message) -> Any:
+    return read_plain(tagged(reply)).extra["tool_calls"] if "<tool_call>" in reply.content else []
 
 
 def column_for(argument: str, columns: Collection[str]) -> str | None:

@@ -84,7 +84,7 @@ class RewardFunctions:
         for name, needs in self._needs.items():
             wanted = wanted_columns(verl_columns(columns, self._answer_named) if needs.verl else columns, needs)
             begun.append(_Grading(self._pools[name], name, wanted, state, self.waits).begin(episodes, 1 + retries))
-        scores = [list(chain.from_iterable(call.result() for call in calls)) for calls in begun]
+        scores = [list(chain.from_iterable(job.result() for job in jobs)) for jobs in begun]
         return [
             with_scores(episode, self._specs, _named_apart(episode, self._specs, own))
             for episode, *own in zip(episodes, *scores, strict=True)
@@ -121,11 +121,13 @@ class _Grading:
 
     def begin(self, episodes: Sequence[Episode], tries: int) -> list[Future[list[Score]]]:
         calls = [[episode] for episode in episodes] if self.pool.needs[self.name].single else [episodes]
-        return [self.pool.submit(self.name, partial(self._timed, members, tries)) for members in calls]
+        # Where calls cannot overlap, handing them to another thread one by one would only cost time.
+        jobs = [calls] if self.pool.is_serial(self.name) else [[call] for call in calls]
+        return [self.pool.submit(self.name, partial(self._in_turn, job, tries)) for job in jobs]
 
-    def _timed(self, episodes: Sequence[Episode], tries: int) -> list[Score]:
+    def _in_turn(self, calls: Sequence[Sequence[Episode]], tries: int) -> list[Score]:
         with self.waits.calling(self.name):
-            return self._together(episodes, tries)
+            return [score for episodes in calls for score in self._together(episodes, tries)]
 
     def _together(self, episodes: Sequence[Episode], tries: int) -> list[Score]:
         """The whole group is tried again first, since a function may compare its members. Then each is tried alone."""

@@ -1,6 +1,5 @@
 """Calls at once: those of async functions on one worker's event loop, and plain ones in a worker each."""
 
-import queue
 import resource
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -37,14 +36,16 @@ class RewardPool:
         }
         self.first = RewardWorker(launcher, setup, settings.timeout)
         self.needs = self.first.load()
+        self._serial = workers == 1
         self._plain_threads = ThreadPoolExecutor(workers)
         self._async_threads = self._plain_threads if settings.workers else ThreadPoolExecutor(ASYNC_CALLS)
         # A plain call holds up the async ones in its process, so where there may be several processes, they part.
         apart = workers > 1 and any(needs.is_async for needs in self.needs.values())
         self._others = [RewardWorker(launcher, setup, settings.timeout) for _ in range(workers - (not apart))]
-        self._idle: queue.LifoQueue[RewardWorker] = queue.LifoQueue()
-        for worker in self._others if apart else [*self._others, self.first]:
-            self._idle.put(worker)
+        self._idle = [*self._others] if apart else [*self._others, self.first]  # One for each of the plain threads.
+
+    def is_serial(self, name: str) -> bool:
+        return self._serial and not self.needs[name].is_async
 
     def submit(self, name: str, job: Callable[[], T]) -> Future[T]:
         """Run `job`, which calls the function `name`, once there is room for another call."""
@@ -56,7 +57,7 @@ class RewardPool:
     def call(self, request: Request, alone: bool) -> list[Score]:
         if self.needs[request.name].is_async:
             return self.first.call(request, alone)
-        worker = self._idle.get()
+        worker = self._idle.pop()
         try:
             return worker.call(request, alone)
         except NotLoaded as failure:
@@ -66,7 +67,7 @@ class RewardPool:
             worker = self.first
             return worker.call(request, alone)
         finally:
-            self._idle.put(worker)
+            self._idle.append(worker)
 
     def close(self) -> None:
         """After the launcher's `close`, which ends all calls."""
