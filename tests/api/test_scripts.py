@@ -155,6 +155,7 @@ def test_a_killed_script_and_a_killed_notebook_resume_to_an_unbroken_runs_end(wr
         shown = run("grpoctl.resume('script', reward=[letters])")
         assert any("Training" in content.get("data", {}).get("text/html", "") for content in shown)
         assert any("step 3/3" in content.get("text", "") for content in shown)
+        assert not any("\x1b[2K" in content.get("text", "") for content in shown)  # A terminal's bar as well.
         assert not psutil.Process(pid).children()
         Path("paused").rename("hold")
         run("train('notebook')", wait=False)
