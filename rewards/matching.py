@@ -1,6 +1,7 @@
 """Rewards that compare a reply with the reference answer in a column."""
 
 import json
+import re
 import unicodedata
 from collections.abc import Mapping
 from decimal import Decimal
@@ -10,10 +11,10 @@ from typing import Any, ClassVar
 from pydantic import NonNegativeFloat, PositiveFloat
 from pydantic.dataclasses import dataclass
 
-from .answers import LABEL, enclosed, final_values, marked_answer
-from .notation import MAX_CHARACTERS, as_latex
+from .answers import final_values, is_marked
+from .marks import marked_text
 from .rule import OPTIONS, Reply, Rule, holds_within, strict_json
-from .values import is_list, is_percentage, number, same_mathematics
+from .values import is_decimal, is_list, is_percentage, is_readable, load_parser, number, same_mathematics
 
 SECONDS = 3.0
 
@@ -30,6 +31,10 @@ class Matching(Rule):
     def required_columns(self) -> list[str]:
         return [self.column]
 
+    @property
+    def checked_columns(self) -> list[str]:
+        return [self.column]
+
     def check_row(self, row: Mapping[str, Any]) -> None:
         self._references(row)
 
@@ -37,7 +42,7 @@ class Matching(Rule):
         references, text = self._references(reply.row), reply.message.text.strip()
         return float(any(self.matches(text, reference) for reference in references)) if references else None
 
-    def read(self, reference: Any, row: Mapping[str, Any]) -> Any:
+    def read(self, reference: Any) -> Any:
         """The reference as `matches` takes it, or None if it cannot be read."""
         return reference
 
@@ -48,7 +53,7 @@ class Matching(Rule):
         cell, references = row[self.column], []
         for item in cell if isinstance(cell, list) else [cell]:
             if item is not None:
-                references.append(self.read(item, row))
+                references.append(self.read(item))
                 if references[-1] is None:
                     raise ValueError(f"the reference {item!r:.80} in the column {self.column!r} is not {self.expects}")
         return references
@@ -60,7 +65,7 @@ class ExactMatch(Matching):
     extract: bool = True
 
     def matches(self, text: str, reference: Any) -> bool:
-        answers = [text, marked_answer(text) if self.extract else None]
+        answers = [text, marked_text(text) if self.extract else None]
         return any(self._same(answer, reference) for answer in answers if answer)
 
     def _same(self, answer: str, reference: Any) -> bool:
@@ -80,7 +85,7 @@ class Numeric(Matching):
 
     expects: ClassVar[str] = "one number"
 
-    def read(self, reference: Any, row: Mapping[str, Any]) -> tuple[Fraction, bool] | None:
+    def read(self, reference: Any) -> tuple[Fraction, bool] | None:
         written = _written(reference)
         values = final_values(written)
         numbers = {number(value) for value in values}
@@ -88,6 +93,8 @@ class Numeric(Matching):
 
     def matches(self, text: str, reference: tuple[Fraction, bool]) -> bool:
         values = final_values(text)
+        if not all(map(is_decimal, filter(None, values))):
+            load_parser()
         return bool(values) and holds_within(SECONDS, lambda: all(self._same(value, *reference) for value in values))
 
     def _same(self, answer: str, expected: Fraction, percentage: bool) -> bool:
@@ -115,11 +122,11 @@ class Math(Matching):
 
     expects: ClassVar[str] = "one mathematical answer"
 
-    def read(self, reference: Any, row: Mapping[str, Any]) -> str | None:
+    def read(self, reference: Any) -> str | None:
         written = _written(reference)
-        if enclosed(written) or LABEL.search(written):
+        if is_marked(written):
             written = ", ".join(values) if all(values := final_values(written)) else ""
-        return written if len(written) <= MAX_CHARACTERS and as_latex(written) else None
+        return written if is_readable(written) else None
 
     def matches(self, text: str, reference: str) -> bool:
         def same() -> bool:
@@ -127,6 +134,7 @@ class Math(Matching):
                 return True
             return all(same_mathematics(reference, value) for value in values)
 
+        load_parser()
         values = final_values(text)
         return bool(values) and holds_within(self.seconds, same)
 
@@ -136,7 +144,9 @@ def _as_text(reference: Any) -> str:
 
 
 def _written(reference: Any) -> str:
-    """A number or text as text. Anything else, such as an object, is empty."""
+    """A number or text as text. Anything else is empty: also an object that a CSV file holds as text."""
+    if isinstance(reference, str):
+        return "" if re.match(r"\s*[{\[]+\s*['\"]", reference) else reference.strip()
     if isinstance(reference, float):
         return format(Decimal(str(reference)), "f") if Decimal(reference).is_finite() else ""
-    return str(reference).strip() if isinstance(reference, str | int) and not isinstance(reference, bool) else ""
+    return str(reference) if isinstance(reference, int) and not isinstance(reference, bool) else ""

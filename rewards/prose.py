@@ -32,6 +32,11 @@ def sentences(text: str) -> list[str]:
     return [" ".join(sentence.split()) for sentence in _SENTENCE_END.split(text) if sentence.strip()]
 
 
+def without_reason(sentence: str) -> str:
+    """Of "58, because 20 + 38 = 58" or "58, not 57", the first part."""
+    return re.split(r",? (?:because|since|as|which|where|when)\b|(?:,| and| but) not\b|;", sentence)[0]
+
+
 def is_value(sentence: str) -> bool:
     """Whether it is mathematics, with at most a few words of units."""
     if len(sentence) > MAX_CHARACTERS or sum(bool(_WORD.fullmatch(word)) for word in sentence.split()) > 3:

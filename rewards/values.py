@@ -6,14 +6,16 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from .notation import as_latex
+from .notation import MAX_CHARACTERS, as_latex
 
 _DECIMAL = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?")
+_FRACTION = re.compile(r"(-?)(?:(\d+)/([1-9]\d*)|\\[dt]?frac\{(\d+)\}\{([1-9]\d*)\})")
 _CLOCK = re.compile(r"0?(\d\d?(?::[0-5]\d)+) ?(?:([ap])\.? ?m)?", re.IGNORECASE)
 _SIDE_BY_SIDE = re.compile(r"(?<![\w^.])(?<!frac )\d[\d.]* \.?\d")
 _BASE = re.compile(r"(?<=\d)_\{?(\d+)\}?$")
 _WORDS = re.compile(r"(?<![^,(\[]) ?([a-zA-Z]{3,}(?: [a-zA-Z]+)*|[a-zA-Z]{2}$)(?= ?(?:[,)\]]|$))")
 _LARGEST_POWER = 400
+_MOST_WORDS = 8
 
 
 def number(answer: str) -> Fraction | None:
@@ -25,11 +27,24 @@ def number(answer: str) -> Fraction | None:
         return Fraction(answer)
     latex = _right_side(as_latex(answer)).removesuffix(r"\%")
     latex = re.sub(r"(?<=\d)[mghsL]$", "", latex)  # In algebra these would be variables.
-    if _DECIMAL.fullmatch(latex):
+    if _DECIMAL.fullmatch(latex):  # The two plainest forms skip the parser, which takes milliseconds.
         return Fraction(latex)
+    if found := _FRACTION.fullmatch(latex):
+        return Fraction(int(found[1] + (found[2] or found[4])), int(found[3] or found[5]))
     if re.search(r"[,:_]|\\(?![dt]?frac|times|cdot)", latex) or not re.search(r"/|frac|10\^|^-?[({]", latex):
         return None
     return _literal(_expression(latex))
+
+
+def is_decimal(answer: str) -> bool:
+    """Whether `number` reads it without the parser."""
+    return bool(_DECIMAL.fullmatch(as_latex(answer)))
+
+
+@functools.cache
+def load_parser() -> None:
+    """It takes seconds, which must not count against the time limit of the first reply."""
+    same_mathematics(r"\frac{x}{2} + 0.5", "(x + 1) / 2")
 
 
 def is_percentage(answer: str) -> bool:
@@ -63,6 +78,14 @@ def same_mathematics(reference: str, answer: str) -> bool:
     zeros = max(_leading_zeros(gold), _leading_zeros(found))
     precision = {"float_rounding": max(6, zeros + 4), "numeric_precision": 15 + 2 * zeros}
     return bool(verify(gold, found, allow_set_relation_comp=True, timeout_seconds=None, **precision))
+
+
+def is_readable(reference: str) -> bool:
+    """Whether it can be an answer. Parsing each reference would take minutes for a large file, so this does not."""
+    latex = as_latex(reference) if len(reference) <= MAX_CHARACTERS else ""
+    words = re.findall(r"(?<![\\\w{])[^\W\d_]{3,}", latex)
+    braces = re.sub(r"\\.", "", latex)
+    return bool(latex) and len(words) <= _MOST_WORDS and braces.count("{") == braces.count("}")
 
 
 def is_list(reference: str) -> bool:

@@ -15,6 +15,7 @@ NAMES = [
     "exact_match",
     "numeric",
     "math",
+    "choice",
     "regex",
     "json_schema",
     "think_format",
@@ -23,7 +24,7 @@ NAMES = [
     "repetition",
     "combined",
 ]
-ARGS = {"regex": {"pattern": "a"}}
+ARGS = {"regex": {"pattern": "a"}, "choice": {"column": "letter"}}
 RULES = {name: find_reward(name) for name in NAMES}
 PERSON = {"type": "object", "required": ["age"], "properties": {"age": {"type": "integer"}}}
 CALL = '<tool_call>{"name": "f", "arguments": {"age": 1}}</tool_call>'
@@ -171,11 +172,11 @@ def test_a_check_that_asks_for_a_gigabyte_fails_and_the_cap_is_lifted():
 
 
 @pytest.mark.parametrize(
-    "piece", ["[", "9", "1,", " ", "\\boxed{", "<answer>", "<tool_call>", "answer*", "1e999999999 "]
+    "piece", ["[", "9", "1,", " ", "\\boxed{", "<answer>", "<tool_call>", "answer*", "1e999999999 ", "#", "\n", "A "]
 )
 def test_a_huge_reply_is_scored(piece):
     for name in NAMES:
-        assert 0 <= score(name, piece * 20_000, {"answer": "2"}, **ARGS.get(name, {})) <= 1
+        assert 0 <= score(name, piece * 20_000, {"answer": "2", "letter": "B"}, **ARGS.get(name, {})) <= 1
 
 
 PIECES = [*'{}[]"\\$:,.-/=e09²٣ \n\0\ud800', "<think>", "</think>", "<answer>", "</answer>", "\\boxed{", "```", CALL]
@@ -185,18 +186,18 @@ PIECES = [*'{}[]"\\$:,.-/=e09²٣ \n\0\ud800', "<think>", "</think>", "<answer>"
 @given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join))
 def test_no_reply_makes_a_rule_raise(text):
     for name in NAMES:
-        assert 0 <= score(name, text, {"answer": "2"}, **ARGS.get(name, {})) <= 1
+        assert 0 <= score(name, text, {"answer": "2", "letter": "B"}, **ARGS.get(name, {})) <= 1
 
 
 def test_all_rules_grade_a_chat_in_the_worker(tmp_path):
-    task = Task("t", {"Answer": 4})
+    task = Task("t", {"Answer": 4, "letter": "B"})
     messages = (Message("user", "2+2?"), Message("assistant", THOUGHT), Message("user", "Thanks"))
     with RewardFunctions(RewardSettings(functions=NAMES, args=ARGS), Context("o", tmp_path)) as functions:
         functions.check([task])
         (episode,) = functions.grade([Episode(task, messages=messages, prompt_messages=1)], 0)
         with pytest.raises(UsageError, match="exact_match needs 'answer'"):
             functions.check([Task("u", {"solution": 4})])
-    assert episode.parts == dict.fromkeys(NAMES, 1) | {"json_schema": 0, "tool_call": 0}
+    assert episode.parts == dict.fromkeys(NAMES, 1) | {"json_schema": 0, "tool_call": 0, "choice": 0}
 
 
 @pytest.mark.parametrize(
