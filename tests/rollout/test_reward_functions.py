@@ -2,66 +2,17 @@ import os
 import signal
 import subprocess
 import sys
-import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import pytest
+from reward_rig import TASK, gone, group, load_rewards, rewards  # noqa: F401
 
-from grpoctl import Context, Message, RunError, Task, UsageError
-from grpoctl.core.episode import Episode, Turn
+from grpoctl import Context, RunError, Task, UsageError
 from grpoctl.core.settings import RewardSettings
 from grpoctl.rollout.reward_functions import RewardFunctions
-
-TASK = Task("t", {"prompt": "Say it", "answer": "007"}, source="my.jsonl:3")
-
-
-def group(*replies, task=TASK, **fields):
-    return [
-        Episode(
-            task,
-            sample=sample,
-            messages=(Message("user", "Say it"), Message("assistant", reply)),
-            turns=(Turn((1,), (5, 6), (0, 0)), Turn((2,), (sample,), (0,))),
-            prompt_messages=1,
-            **fields,
-        )
-        for sample, reply in enumerate(replies)
-    ]
-
-
-@pytest.fixture
-def load(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    opened = []
-
-    def load(code, *specs, **settings):
-        Path("r.py").write_text(textwrap.dedent(code))
-        settings = RewardSettings(functions=list(specs or ["r.py:f"]), **settings)
-        opened.append(RewardFunctions(settings, Context("owner-1", tmp_path)))
-        return opened[-1]
-
-    yield load
-    for functions in opened:
-        functions.__exit__()
-
-
-def rewards(episodes):
-    return [episode.reward for episode in episodes]
-
-
-def gone(pid):
-    for _ in range(200):
-        try:
-            if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
-                return True
-        except psutil.NoSuchProcess:
-            return True
-        time.sleep(0.05)
-    return False
 
 
 def test_weighted_values_add_to_the_environments_share(load):
