@@ -60,8 +60,10 @@ def input_hashes(settings: Settings, start: Reference) -> dict[str, str]:
 
 
 def reward_input_hashes(settings: Settings) -> dict[str, str]:
-    rewards = map(parse_reward, settings.reward.functions)
-    return {name: value for reward in rewards for name, value in reward_hashes(reward).items() if value}
+    hashes: dict[str, str | None] = {}
+    for reward in map(parse_reward, settings.reward.functions):
+        hashes |= reward_hashes(reward) | {f"the weights of the reward {reward.name}": _weights_hash(reward.model)}
+    return {name: value for name, value in hashes.items() if value}
 
 
 def of_a_reward(hashed: str) -> bool:

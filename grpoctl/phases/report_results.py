@@ -13,7 +13,7 @@ from ..registry.scans import bare_episodes
 from ..reporting.differences import paired
 from ..reporting.statistics import paired_means, summarise, task_means
 from .comparison import holm
-from .conditions import changed_tasks, differences, reward_conditions, sampling_conditions
+from .conditions import changed_tasks, cut_short, differences, policy_of, reward_conditions, sampling_conditions
 from .seen import trained_on
 
 
@@ -61,7 +61,9 @@ def results_of(home: Home, run: Run) -> list[Played]:
     metrics = {name: dict(series) for name, series in read_metrics(home, run.name).items()}
     if run.played_as not in TRAINING_KINDS:
         episodes = [episode for episode in bare_episodes(home, run.name) if not episode.teacher]
-        caveat = None if run.status == "done" else f"{run.name} is {run.status}: these are its quickest episodes."
+        stopped = cut_short(run)
+        state = f"is {run.status}" if stopped == run.name else "did not finish"
+        caveat = stopped and f"{stopped} {state}: these are its quickest episodes."
         return [Played(run.name, run, episodes, metrics.get("reply_tokens", {}).get(0), caveat)] if episodes else []
     if run.result and "test" in run.result and run.status != "running":
         split, steps, caveat = "test", [0, run.result["checkpoint"]], None
@@ -115,6 +117,8 @@ def _pair(home: Home, a: Played, b: Played) -> Pair:
         unfair.append(f"They were not played alike: {unlike}.")
     replayed = [side for side in (a, b) if side.run.kind == "eval" and side.label != side.run.name]
     notes = [f"{side.label} played these tasks in {side.run.name}." for side in replayed]
+    if policy_of(home, a.run, a.episodes[0].step) == policy_of(home, b.run, b.episodes[0].step):
+        notes.append("They are the same policy, compared with itself.")
     if left_out := len({e.task.id for e in (*a.episodes, *b.episodes)} - shared):
         notes.append(f"{left_out} tasks are left out, as they were not scored on both sides.")
     if unscored := sum(e.unscored for e in (*a.episodes, *b.episodes) if e.task.id in shared):

@@ -17,6 +17,7 @@ from typing import Any
 from ..core.env import Context
 from ..core.errors import UsageError
 from ..core.settings import DataSettings, SandboxSettings
+from ..core.streams import outlast_readers
 from ..inputs.loading import forbid_runs
 from .reward_call import Request, RewardCall
 from .reward_code import unpinned
@@ -24,6 +25,7 @@ from .reward_process import Channel, fork_workers
 
 
 def main(descriptor: int) -> None:
+    outlast_readers(results=False)
     forbid_runs()
     del sys.argv[1:]
     control = fork_workers(socket.socket(fileno=descriptor))

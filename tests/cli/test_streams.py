@@ -7,8 +7,16 @@ import sys
 
 import pytest
 
-POLICY = "import sys\ndef reply(messages):\n    print('out')\n    print('err', file=sys.stderr)\n    return 'a'\n"
-COLLECT = f"{sys.executable} -m grpoctl collect --policy p.py:reply --seeds 0:2 --num-generations 2 --json"
+TALKATIVE = """
+    import sys
+    def reply(messages):
+        print("out")
+        print("err", file=sys.stderr)
+        return "a"
+    def score(completion):
+        return len(reply([]))
+"""
+COLLECT = f"{sys.executable} -m grpoctl collect --policy p.py:reply --reward p.py:score --seeds 0:2 --json"
 
 
 @pytest.fixture
@@ -22,10 +30,10 @@ def unread():
 
 @pytest.mark.parametrize("redirection", ["<&- 2>&-", "2>/dev/full", ">&2"])
 def test_a_run_ends_well_with_a_broken_closed_or_full_stream(cli, write, unread, redirection):
-    write("p.py", POLICY)
+    write("p.py", TALKATIVE)
     done = subprocess.run(f"{COLLECT} {redirection}", shell=True, stdout=subprocess.PIPE, stderr=unread)
     result = cli.json("show", "run1")["result"]
-    assert (done.returncode, result["scored"]) == (0, 4)
+    assert (done.returncode, result["scored"]) == (0, 16)
     assert redirection == ">&2" or json.loads(done.stdout) == result
 
 

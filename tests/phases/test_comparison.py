@@ -2,8 +2,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+from stored_runs import episode, store_run
 
 import grpoctl
+from grpoctl.core.layers import build
+from grpoctl.phases.provenance import reward_input_hashes
 
 POLICY = """
     def reply(messages):
@@ -147,6 +150,17 @@ def test_a_policy_that_is_compared_with_itself_is_named_as_such(cli, scripted):
     scripted("b", range(4))
     assert [cli.json("compare", "a", other)["same_policy"] for other in ("a", "copy", "b")] == [True, True, False]
     assert "the same policy" in cli("compare", "a", "copy").stdout
+    assert "the same policy" in str(cli.json("report", "a", "copy", "--summary-out", "summary.json"))
+
+
+def test_a_reward_model_that_was_trained_again_in_its_folder_is_another_reward(home):
+    settings = {"reward.functions": [f"model:{Path.cwd()}"]}
+    for weights in ("first", "second"):
+        Path("model.safetensors").write_text(weights)
+        provenance = {"hashes": reward_input_hashes(build(settings))}
+        store_run(weights, [episode(0, 1.0)], settings=settings, provenance=provenance)
+    with pytest.raises(grpoctl.UsageError, match="the weights of the reward"):
+        grpoctl.compare("first", "second")
 
 
 def test_step_0_is_the_policy_that_a_run_started_from(cli, two_turns):

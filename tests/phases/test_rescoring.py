@@ -172,3 +172,4 @@ def test_a_run_with_scores_keeps_its_reward_and_points_to_a_rescore_that_works(c
     result = cli.json("rescore", "run2")
     assert (result["parts"]["score"], result["scored"]) == (2, cli.json("show", "run1")["stored_episodes"])
     assert "quickest episodes of run1" in cli("compare", "run3", "run3", status=2).stderr
+    assert "run1 did not finish" in str(cli.json("report", "run3", "--summary-out", "summary.json"))
