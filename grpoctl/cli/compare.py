@@ -4,6 +4,7 @@ import typer
 
 import grpoctl
 
+from ..core.figures import number
 from ..display.console import line
 from .options import Json
 from .outcome import deliver_with_progress
@@ -27,7 +28,7 @@ def _print(results: dict[str, Any]) -> None:
         print_figures({f"{side.upper()}: {result[side]['label']}": result[side] for side in "ab"})
         print_slice_differences(result)
         _print_pass_at_k(result["pass_at_k"])
-        print_difference(result, result["metric"])
+        print_difference(result, result["metric"], result["a"], result["b"])
         if result["same_policy"]:
             cause = "how it was played" if result["differences"] else "chance"
             line(f"A and B are the same policy, compared with itself. Any change comes from {cause}.", "yellow")
@@ -50,5 +51,5 @@ def _print(results: dict[str, Any]) -> None:
 def _print_pass_at_k(rows: list[dict[str, Any]]) -> None:
     """pass@1 alone would only repeat the success rate."""
     if len(rows) > 1:
-        cells = [[f"pass@{row['k']}", row["tasks"], f"{row['a']:.1%}", f"{row['b']:.1%}"] for row in rows]
+        cells = [[f"pass@{row['k']}", row["tasks"], *(number(row[side], ".1%") for side in "ab")] for row in rows]
         print_table(["", "tasks", "A", "B"], cells)

@@ -6,7 +6,7 @@ from ..core.figures import number
 from ..display.console import line
 from .options import Json
 from .outcome import deliver
-from .tables import left_out, of_all, print_table
+from .tables import left_out, print_table
 
 
 def runs(json: Json = False) -> None:
@@ -25,5 +25,6 @@ def _cells(run: dict[str, Any]) -> list[object]:
     env, model = ((run[key] or "").rpartition("/")[2] for key in ("env", "model"))
     parent = f"{run['parent']}@{run['parent_step']}" if run["parent_step"] else run["parent"]
     reward = number(run["mean_reward"]) + (f" ({left_out(run)})" if left_out(run) else "")
-    success = number(run["success_rate"], ".0%") + of_all(run)
+    of_all = left_out(run) and number(run["success_rate_all"], ".0%")
+    success = f"{of_all} of all" if of_all else number(run["success_rate"], ".0%")
     return [run["name"], run["kind"], run["status"], env, model, parent, reward, success]

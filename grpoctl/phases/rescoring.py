@@ -12,10 +12,11 @@ from ..registry.episodes import EpisodeStore
 from ..registry.home import Home
 from ..registry.runs import TRAINING_KINDS, Run, get_run
 from ..reporting.differences import paired
-from ..reporting.statistics import Tally, task_means
+from ..reporting.statistics import Tally, paired_means
 from ..rollout.passes import Grading, Pass
 from .evaluation import as_metrics, figures_of
 from .session import HOPELESS_AFTER, Result, Session
+from .success_names import check_success_name
 
 
 def check_source(home: Home, source: Run) -> None:
@@ -33,6 +34,7 @@ def run_rescore(session: Session) -> Result:
     session.world.require_reward()
     session.world.playable([task for split in SPLITS for task in stored.tasks(split)], None)
     rescorer = Rescorer(session, source)
+    check_success_name(session.settings, rescorer.samples())
     for (step, split), places in groupby(stored.places(), lambda place: place[:2]):
         rescorer.grade_pass(step, split, [index for _, _, index in places])
     rescorer.require_a_score()
@@ -49,13 +51,25 @@ class Rescorer:
         self._failed_in_play = 0
         session.report("Rescoring", 0, self._total)
 
+    def samples(self) -> Iterator[Episode]:
+        """One group graded anew and not stored, then every episode as it was played."""
+        places = self._stored.places()
+        first = [replace(e, graded=e.outcome == "error") for e in self._as_played(*places[0])]
+        yield from self._grading.changes(first)
+        for place in places:
+            yield from self._as_played(*place)
+
     def grade_pass(self, step: int, split: Split, indices: Sequence[int]) -> None:
         session, tally, with_signal = self._session, Tally(), 0
         session.episodes.reopen_errors(step, split)
-        for group in Pass(session.episodes, step, split, self._grading).grade(self._copies(step, split, indices)):
+        withdrawn = session.successes.withdrawn
+        graded = Pass(session.episodes, step, split, self._grading).grade(self._copies(step, split, indices))
+        for group in session.successes.settled(graded):
             tally.add([episode for episode in group if not episode.teacher])
             with_signal += group_has_signal(group)
             self._watch(group)
+        if session.successes.withdrawn != withdrawn:
+            tally = Tally(session.episodes.by_task(split, step))
         training = self._source.played_as in TRAINING_KINDS
         figures = asdict(tally.summary())
         metrics = (
@@ -111,7 +125,7 @@ def _result(session: Session, source: Run) -> Result:
     if "test" in earlier:
         steps, tasks = {"start": 0, "test": earlier["checkpoint"]}, store.tasks("test")
         result |= {name: figures_of(tasks, store.by_task("test", step)) for name, step in steps.items()}
-        before, after = (task_means(store.read(step, "test"), "reward") for step in steps.values())
+        before, after = paired_means(store.read(0, "test"), store.read(steps["test"], "test"), "reward")
         difference = asdict(paired(before, after)) if before.keys() & after.keys() else None
         result |= {"checkpoint": earlier["checkpoint"], "difference": difference}
     return result

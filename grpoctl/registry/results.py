@@ -2,17 +2,32 @@
 
 from typing import Any
 
+Result = dict[str, Any]
 
-def up_to_date(value: Any) -> Any:
+
+def up_to_date(result: Result | None) -> Result | None:
     """Release 0.1.0 counted unscored episodes nowhere, so they were no failures either, and no bar to `solved`."""
-    if not isinstance(value, dict):
-        return value
-    result = {key: up_to_date(item) for key, item in value.items()}
-    if {"episodes", "scored", "errors", "success_rate_all"} <= result.keys() and "unscored" not in result:
-        counted = result["scored"] + result["errors"]
-        result["unscored"] = result["episodes"] - counted
-        if result["unscored"] and result["success_rate_all"]:
-            result["success_rate_all"] *= counted / result["episodes"]
-    if result.get("ended") == "solved" and any(result.get(side, {}).get("unscored") for side in ("start", "test")):
-        result["ended"] = "finished"
-    return result
+    if result is None:
+        return None
+    sides = {side: _counted(result[side]) for side in ("start", "test") if side in result}
+    present = _counted(result) | sides
+    if any(figures.get("unscored") and "unscored" not in result[side] for side, figures in sides.items()):
+        present["difference"] = None  # It left them out. `compare` gives the right one.
+        if result.get("ended") == "solved":
+            present["ended"] = "finished"
+    return present
+
+
+def _counted(figures: Result) -> Result:
+    if "scored" not in figures or "unscored" in figures:
+        return figures
+    counted, rate = figures["scored"] + figures["errors"], figures["success_rate_all"]
+    slices = {
+        key: {name: _counted(part) for name, part in figures[key].items()}
+        for key in ("by_scenario", "by_difficulty")
+        if key in figures
+    }
+    unscored = figures["episodes"] - counted
+    return (
+        figures | slices | {"unscored": unscored, "success_rate_all": rate and rate * (counted / figures["episodes"])}
+    )

@@ -9,6 +9,8 @@ from typing import Any
 
 import jinja2
 
+from ..core.figures import interval
+
 
 @dataclass(frozen=True)
 class Place:
@@ -68,7 +70,7 @@ def _render(name: str, values: Mapping[str, Any]) -> str:
         undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
     )
     environment.filters |= {"quoted": lambda value: json.dumps(value, ensure_ascii=False), "code": _code}
-    environment.globals["interval"] = _interval
+    environment.globals["interval"] = interval
     return environment.from_string((files("grpoctl.templates") / name).read_text(encoding="utf-8")).render(values)
 
 
@@ -77,9 +79,3 @@ def _code(value: object) -> str:
     text = " ".join(str(value).split()).replace("|", r"\|")
     ticks = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{ticks} {text} {ticks}" if "`" in text else f"`{text}`"
-
-
-def _interval(mean: float | None, low: float | None = None, high: float | None = None, form: str = ".3f") -> str:
-    if mean is None:
-        return ""
-    return f"{mean:{form}}" + (f" [{low:{form}}, {high:{form}}]" if low is not None else "")

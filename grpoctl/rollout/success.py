@@ -40,6 +40,12 @@ class Threshold:
         return replace(episode, success=value >= self.least or math.isclose(value, self.least))
 
 
+def outdated(rule: str | None, before: Sequence[str], after: Sequence[str]) -> bool:
+    """Whether a rule is about a total, or a function, that other reward functions have replaced."""
+    old, new = ({parse_reward(spec).name for spec in specs} for specs in (before, after))
+    return bool(rule) and list(before) != list(after) and Threshold.parse(rule or "").name in {"reward", *(old - new)}
+
+
 def paying(settings: RewardSettings) -> list[RewardSpec]:
     """The functions that are no penalties."""
     return [spec for spec in map(parse_reward, settings.functions) if spec.weight > 0]
