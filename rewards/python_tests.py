@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from grpoctl import Context, open_sandbox
 
+from .rule import last_reply
+
 if TYPE_CHECKING:  # mypy knows the plug-ins by their folders in the checkout.
     from envs.swe import replies, stubs, testing
 else:
@@ -51,8 +53,7 @@ def python_tests(
     ) -> float | None:
         if not row:
             return None
-        text = completion if isinstance(completion, str) else completion[-1].get("content") or ""
-        code, checks = _code(text), row if isinstance(row, str) else "\n".join(row)
+        code, checks = _code(last_reply(completion).text), row if isinstance(row, str) else "\n".join(row)
         if isinstance(start, str) and f"def {name}(" in start and (begun := _parsed(start)):
             # The tests get the prompt's own helpers, which a reply could otherwise redefine to pass.
             helpers = [ast.unparse(node) for node in begun.body if getattr(node, "name", None) != name]

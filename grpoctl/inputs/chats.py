@@ -14,6 +14,9 @@ from ..core.messages import Message
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}
 _COMMON_MARKERS = r"<[|\uff5c][^<>\s]{1,40}[|\uff5c]>|<(?:start|end)_of_turn>|\[/?INST\]|<s>|<bos>"
 
+# NumPy writes no comma between the items of an array, and Python would join two strings into one.
+_ITEM_END = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[\]}])(\s++(?=['"{\[]))?""")
+
 
 def unpacked(value: Any) -> Any:
     """The list or object that a cell spells in JSON or, as pandas writes it, in Python. Anything else as it is."""
@@ -25,8 +28,8 @@ def unpacked(value: Any) -> Any:
         contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
         warnings.catch_warnings(action="ignore"),
     ):
-        # NumPy puts a line break, and no comma, between the items of an array.
-        return json.loads(json.dumps(ast.literal_eval(re.sub(r"(?<=[}'\"])\n (?=[{'\"])", ", ", text))))
+        with_commas = _ITEM_END.sub(lambda end: end[1] + "," * bool(end[2]), text)
+        return json.loads(json.dumps(ast.literal_eval(with_commas)))
     return value
 
 
@@ -50,7 +53,7 @@ def chat_of(value: Any) -> list[Message]:
 def _message(item: dict[str, Any]) -> Message:
     fields = {key.lower(): value for key, value in item.items() if value is not None}  # Parquet pads with None.
     if "role" not in fields and fields.keys() >= {"from", "value"}:
-        speaker, said = str(fields.pop("from")).lower(), fields.pop("value")
+        speaker, said = str(fields.pop("from")).strip().lower(), fields.pop("value")
         fields["role"] = _SHAREGPT_ROLES.get(speaker, speaker)
         if fields["role"] not in ("system", "user", "assistant", "tool"):
             raise UsageError(f"a turn is from {speaker!r}. Write system, human or gpt.")

@@ -50,7 +50,8 @@ def _unwrap(value: Any, name: str) -> list[Any]:
     fields = {key.strip().lower(): _column(item) for key, item in value.items()}
     lists = {key: item for key, item in fields.items() if isinstance(item, list)}
     prompts = [item for key, item in lists.items() if _singular(key) in PROMPT_COLUMNS]
-    if len(lists) > 1 and any(not any(isinstance(cell, dict) for cell in item) for item in prompts if item):
+    by_column = any(not any(isinstance(cell, dict) for cell in item) for item in prompts if item)
+    if by_column and (len(lists) > 1 or lists.keys().isdisjoint(_WRAPPERS)):
         if len({len(item) for item in lists.values()}) > 1:
             sizes = ", ".join(f"{key} has {len(item)}" for key, item in lists.items())
             raise UsageError(f"{name}: its columns differ in length ({sizes}). Write one object for each row.")

@@ -72,12 +72,10 @@ def _any_text(text: str, name: str) -> Iterator[tuple[int, Any]]:
     """JSON, a table such as Excel's "Unicode text", or else a prompt on each line."""
     if re.match(r'\s*(\[\s*)?\{\s*"', text):
         return json_rows(text, name)
-    line, delimiter, names = find_header(text.split("\n", 20)[:20])
-    known = sum(column.lower() in (*PROMPT_COLUMNS, "answer") for column in names)
-    words = all(column.isidentifier() for column in names if column)
-    table = names[1:] and (
-        known > 1 or (known and delimiter == "\t") or (words and line == 1 and (known or delimiter == "\t"))
-    )
+    header = find_header(text.split("\n", 20)[:20])
+    known = sum(column.lower() in (*PROMPT_COLUMNS, "answer") for column in header.names)
+    tabs, on_top = header.delimiter == "\t", header.line == 1 and all(map(str.isidentifier, filter(None, header.names)))
+    table = known > 1 or (known and tabs) or (on_top and (known or tabs))
     return table_rows(text, name) if table else _lines(text, name)
 
 

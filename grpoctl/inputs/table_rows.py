@@ -3,12 +3,28 @@
 import csv
 import io
 import itertools
+import re
+import warnings
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ..core.errors import UsageError
 from .text import MAX_ROW, PROMPT_COLUMNS
 
 _NO_DELIMITER = "\0"
+
+
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+    def has(self, *names: str) -> bool:
+        return any(name.lower() in names for name in self.names)
+
+    @property
+    def is_words(self) -> bool:
+        return all(re.fullmatch(r"[^\W\d][\w .()-]*", name) for name in self.names if name)
 
 
 def table_rows(text: str, name: str) -> Iterator[tuple[int, dict[str, str | None]]]:
@@ -18,6 +34,8 @@ def table_rows(text: str, name: str) -> Iterator[tuple[int, dict[str, str | None
     top, delimiter, names = find_header(lines)
     if repeated := [column for column in names if column and names.count(column) > 1]:
         raise UsageError(f"{name}:{top}: two columns are named {repeated[0]!r}. Rename one.")
+    if title := [line.strip(",;|\t \n") for line in lines[: max(top - 1, 0)] if re.match(r"(?!sep=).*\w", line)]:
+        warnings.warn(f"{name}: the header is line {top}, so {title[0]!r:.60} is skipped as a title.", stacklevel=1)
     for line, cells in _records(lines, top, delimiter, len(names), name):
         if any(cells[len(names) :]):
             raise UsageError(
@@ -28,20 +46,23 @@ def table_rows(text: str, name: str) -> Iterator[tuple[int, dict[str, str | None
             yield line, {column: cell or None for column, cell in itertools.zip_longest(names, cells) if column}
 
 
-def find_header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """Its line, delimiter and names. It is the first line of several cells, unless that is a title."""
+def find_header(lines: list[str]) -> Header:
+    """The first line of several cells, unless it is a title. A line under one as wide is data, whatever it says."""
     found, above = [], ""
     for number, line in enumerate(lines[:20], 1):
         delimiter = max(",\t;|", key=lambda mark: (_width(line, mark), mark in line))
-        if _width(line, delimiter) > _width(above, delimiter):  # A row under its like is data, whatever it says.
+        if line.startswith(("sep=", "#")) and _width(line, delimiter) < 2:
+            continue
+        if _width(line, delimiter) > _width(above, delimiter):
             names = _cells(line, delimiter)
-            found.append((number, delimiter if names[1:] else _NO_DELIMITER, names))
+            found.append(Header(number, delimiter if names[1:] else _NO_DELIMITER, names))
         above = line
-    wide = [header for header in found if sum(map(bool, header[2])) > 1]
-    lone = [header for header in found[:2] if len(header[2]) == 1 and header[2][0].lower() in PROMPT_COLUMNS]
-    first = [header for header in wide[:1] if not lone and {*PROMPT_COLUMNS} & {*map(str.lower, header[2])}]
-    named = [header for header in wide if {"prompt", "answer"} & {*map(str.lower, header[2])}]
-    return [*first, *named, *lone, *wide, *found, (0, _NO_DELIMITER, [])][0]
+    wide = [header for header in found if _filled(header.names) > 1]
+    # In a table of one column, a comma in a later line divides nothing.
+    lone = [header for header in found[:2] if len(header.names) == 1 and header.has(*PROMPT_COLUMNS)]
+    first = [header for header in wide[:1] if not lone and header.has(*PROMPT_COLUMNS)]
+    under_a_title = [header for header in wide if header.has("prompt", "answer") and header.is_words]
+    return [*first, *under_a_title, *lone, *wide, *found, Header(0, _NO_DELIMITER, [])][0]
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -49,7 +70,12 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _width(line: str, delimiter: str) -> int:
-    return sum(map(bool, _cells(line, delimiter)))
+    return _filled(_cells(line, delimiter))
+
+
+def _filled(cells: list[str]) -> int:
+    """pandas leaves the name of its index empty."""
+    return len(cells) if cells[1:] and all(cells[1:]) else sum(map(bool, cells))
 
 
 def _records(lines: list[str], top: int, delimiter: str, width: int, name: str) -> list[tuple[int, list[str]]]:

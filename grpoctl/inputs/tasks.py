@@ -9,12 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 from ..core.errors import UsageError
-from ..core.messages import Message
+from ..core.messages import PREFILL, Message
 from ..core.seeds import content_id
 from ..core.settings import DataSettings
 from ..core.task import Task
 from .chats import unpacked
-from .columns import CHATS, Data, Layout, at, carried_by, cell, choose_layout, with_carried
+from .columns import CHATS, Data, Layout, at, carried_by, cell, with_carried
+from .known_layouts import choose_layout
 from .rows import Row, read_rows
 
 _LOWERED = ("prompt", "text", "question", "messages", "split")
@@ -80,8 +81,8 @@ def _asking(chat: list[dict[str, Any]], column: str, data: dict[str, Any], conti
         return chat
     if not any(message["content"].strip() for message in before):
         raise UsageError("the prompt is empty before the assistant's message. Fill it in or drop the row.")
-    if continued:
-        return [*before, last | {"prefill": True}]
+    if continued or last.get(PREFILL):
+        return [*before, last | {PREFILL: True}]
     if column == "prompt":
         raise UsageError(
             "the prompt ends with an assistant message. To have the model continue it, --set "

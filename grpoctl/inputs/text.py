@@ -12,14 +12,14 @@ MAX_ROW = 32_000_000
 PROMPT_COLUMNS = ("prompt", "instruction", "question", "problem", "messages", "conversations", "text", "input")
 
 # By preference. The library's own first choice for UTF-8 with a few accents is often Windows-1252.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "utf_16_le", "utf_16_be"]
+_ENCODINGS = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2}
 
 
 def decode(raw: bytes, name: str) -> str:
     """The text, with every line ending as `\\n`. Split it on that alone: `splitlines` also breaks at U+2028."""
     from charset_normalizer import from_bytes
 
-    matches = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    matches = from_bytes(raw, cp_isolation=[*_ENCODINGS], threshold=math.inf, preemptive_behaviour=False)
     match = min(matches, key=lambda match: _rank(str(match), match.encoding), default=None)
     if match is None or "\0" in (text := str(match)):
         raise UsageError(f"{name} has NUL or other bytes that are not text. Remove them, and save it as UTF-8.")
@@ -34,9 +34,9 @@ def decode(raw: bytes, name: str) -> str:
     return fenced[1] if fenced else text
 
 
-def _rank(text: str, encoding: str) -> tuple[bool, bool, int]:
-    """Any even number of bytes is some UTF-16, but then one without lines."""
-    return "\n" not in text and "\r" not in text, "\0" in text, _ENCODINGS.index(encoding)
+def _rank(text: str, encoding: str) -> tuple[bool, int]:
+    """UTF-16 without a mark is also valid UTF-8, of which half is NUL."""
+    return text.count("\0") > len(text) / 4, _ENCODINGS[encoding]
 
 
 def check_size(size: int, source: str) -> None:

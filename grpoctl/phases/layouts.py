@@ -1,35 +1,51 @@
 """The columns that a run uses: saying them, and keeping those of a run that 0.1.0 began."""
 
+from dataclasses import replace
 from typing import Any
 
 from ..core.errors import UsageError
 from ..core.layers import Layer, changed
+from ..core.messages import PREFILL
 from ..core.progress import log
-from ..core.settings import Settings
-from ..inputs.columns import Layout, choose_layout
+from ..core.settings import DataSettings, Settings, WarmStartSettings
+from ..inputs.chats import chat_of, is_chat
+from ..inputs.columns import Layout, at, carried_by, cell
+from ..inputs.known_layouts import choose_layout
 from ..inputs.plugins import find_env
-from ..inputs.rows import read_rows
-from ..inputs.tasks import read_tasks
+from ..inputs.rows import Row, read_rows
+from ..inputs.tasks import prompt_of, read_tasks
 
 PROMPTS_OF_0_1 = {"tasks": ("prompt", "text", "question", "messages"), "sft": ("messages", "text"), "dpo": ("prompt",)}
 
 
-def announce(path: str, layout: Layout, kind: str) -> dict[str, Any]:
+def announce(path: str, given: DataSettings | WarmStartSettings, kind: str) -> dict[str, Any]:
     """Say in one line what became of a file's columns, and give the same for the run to store."""
+    rows = read_rows(path)
+    layout = choose_layout(rows, path, given.prompt, given.answer, kind)
     consumed = {"tasks": ("split", "scenario", "difficulty"), "sft": ("split",), "dpo": ("split", "rejected")}[kind]
     unused = [column for column in layout.unused() if column.lower() not in consumed]
-    prompt = (" and " if layout.template else " or ").join(layout.shown)
-    said = [f"prompt from {prompt}" if prompt else "prompt from what both sides share"]
-    if kind == "dpo":
-        said.append(f"replies from {layout.answer} and rejected")
-    else:
-        said.append(f"answer from {layout.answer}" if layout.answer else "no answer column")
+    said = [_prompt_and_answer(layout, rows[0], kind, isinstance(given, DataSettings) and given.continue_final_message)]
     said += [f"tests from {', '.join(layout.tests)}"] if layout.tests else []
     said += [f"the model also gets {', '.join(layout.carried)}"] if layout.carried else []
     if unused:
         said.append(f"unused{', unless a reward asks for them' if kind == 'tasks' else ''}: {', '.join(unused):.300}")
     log.info(f"{path.rpartition('/')[2]}: {'; '.join(said)}.")
     return {"prompt": list(layout.prompt), "answer": layout.answer, "carried": list(layout.carried), "unused": unused}
+
+
+def _prompt_and_answer(layout: Layout, first: Row, kind: str, continued: bool) -> str:
+    shown = (" and " if layout.template else " or ").join(layout.shown)
+    if kind == "dpo":
+        return f"prompt from {shown or 'what both sides share'}; replies from {layout.answer} and rejected"
+    if layout.answer:
+        return f"prompt from {shown}; {'reply' if kind == 'sft' else 'answer'} from {layout.answer}"
+    chat = is_chat(value := cell(first.data, layout.column_in(first.data)))
+    if kind == "sft":
+        return f"prompt and replies from {shown}" if chat else f"{shown} is learnt whole, without a chat template"
+    with at(first.source):
+        ending = chat_of(value)[-1:] if chat and not continued else []
+    answered = any(m.role == "assistant" and not m.extra.get(PREFILL) for m in ending)
+    return f"prompt from {shown}; {'answer from its last reply' if answered else 'no answer column'}"
 
 
 def columns_begun_with(name: str, settings: Settings, kind: str) -> Settings:
@@ -41,7 +57,9 @@ def columns_begun_with(name: str, settings: Settings, kind: str) -> Settings:
             for path in paths:
                 layer |= _kept(name, path, "tasks", "data")
             for path in paths:
-                read_tasks(path, changed(settings, layer).data)
+                for task in read_tasks(path, changed(settings, layer).data):
+                    if prompt_of(task) != prompt_of(replace(task, data={"prompt": task.data["prompt"]})):
+                        raise UsageError(f"The model was never given the column {min(carried_by(task.data))}.")
         if kind in ("sft", "dpo") and settings.warm_start.data:
             layer |= _kept(name, settings.warm_start.data, kind, "warm_start")
             from .warm_start_rows import from_file  # It brings in torch.
@@ -75,8 +93,6 @@ def _kept(name: str, path: str, kind: str, section: str) -> Layer:
         log.warning(f"{name} goes on with the columns that it began with, which may be a misreading. {doubt}")
         now = choose_layout(rows, path, then, "", kind)
         layer[f"{section}.prompt"] = then
-    if now.carried:
-        raise UsageError(f"The model was never given the column {now.carried[0]}.")
     if kind == "tasks" and then not in now.shown:
         raise UsageError(f"It took {then} for the prompt, in place of {' and '.join(now.shown)}.")
     return layer if then in now.prompt else layer | {f"{section}.prompt": then}

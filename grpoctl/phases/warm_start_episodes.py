@@ -27,6 +27,8 @@ def from_run(session: Session, name: str) -> list[Demonstration]:
     if any(episode.turns for episode in scored) and _tokenizer(source) != _tokenizer(session.run):
         log.info(f"{name} was played with another tokenizer or chat template, so its text is encoded anew.")
         scored = [replace(episode, turns=()) for episode in scored]
+    if session.settings.rollout.system != source.settings["rollout"].get("system"):
+        log.warning(f"The episodes of {name} keep the prompts that they were played with. --system is for evaluation.")
     groups = [list(group) for _, group in groupby(scored, lambda episode: (episode.step, episode.group))]
     if session.run.kind == "dpo":
         chosen = _pairs(groups, name)

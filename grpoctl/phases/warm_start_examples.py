@@ -6,8 +6,6 @@ from ..core.episode import Episode
 from ..core.errors import UsageError
 from ..core.progress import log
 from ..core.task import Task
-from ..inputs.columns import choose_layout
-from ..inputs.rows import read_rows
 from ..models.network import Row
 from ..rollout.chat import Chat
 from .configuration import has_tasks
@@ -24,10 +22,9 @@ def examples(session: Session) -> list[list[list[Row]]]:
     """Each example's sides, and each side's contexts."""
     settings, chat = session.settings, session.chat
     if path := settings.warm_start.data:
-        kind, given = session.run.kind, settings.warm_start
-        layout = choose_layout(read_rows(path), path, given.prompt, given.answer, kind)
-        session.note(columns=session.run.provenance["columns"] | {path: announce(path, layout, kind)})
-        found = from_file(settings, kind)
+        used = announce(path, settings.warm_start, session.run.kind)
+        session.note(columns=session.run.provenance["columns"] | {path: used})
+        found = from_file(settings, session.run.kind)
         firsts = ((example.source, example.sides[0]) for example in found)
         refuse_own_markup(((at, e.messages[: e.prompt_messages]) for at, e in firsts if isinstance(e, Episode)), chat)
     else:

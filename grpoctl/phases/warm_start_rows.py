@@ -7,11 +7,12 @@ from typing import Any
 
 from ..core.episode import Episode
 from ..core.errors import UsageError
-from ..core.messages import Message, with_system
+from ..core.messages import PREFILL, Message, with_system
 from ..core.progress import log
 from ..core.settings import Settings
 from ..inputs.chats import chat_of, is_chat, refuse_markup
-from ..inputs.columns import Data, Layout, at, cell, choose_layout, with_carried
+from ..inputs.columns import Data, Layout, at, cell, with_carried
+from ..inputs.known_layouts import choose_layout
 from ..inputs.rows import read_rows
 from .warm_start_tokens import Demonstration, transcript
 
@@ -33,6 +34,8 @@ def from_file(settings: Settings, kind: str) -> list[Demonstration]:
                 )
     if not demonstrations:
         raise UsageError(f"No row of {path} has the split `train`. Rename that column to train on every row.")
+    if settings.rollout.system and any(isinstance(example.sides[0], str) for example in demonstrations):
+        log.warning("Text that is learnt whole, without a chat template, does not get --system.")
     if len(demonstrations) < len(rows):
         log.info(f"Left out {len(rows) - len(demonstrations)} rows whose split is not `train`.")
     return demonstrations
@@ -46,10 +49,10 @@ def _sides(row: Data, layout: Layout, kind: str, system: str | None) -> tuple[Ep
     sides, carried = _pair(row, layout) if kind == "dpo" else [_example(row, layout)], layout.carried_in(row)
     if chats := [side for side in sides if not isinstance(side, str)]:
         return tuple(_checked(prompt, completion, carried, system) for prompt, completion in chats)
-    if system or any(carried.values()):
+    if beside := [name for name, value in carried.items() if value]:
         raise UsageError(
-            "this text is learnt without a chat template, so it has no place for a system message, tools or "
-            "template arguments. Leave them out, or name a prompt and a reply with --prompt and --answer."
+            f"this text is learnt without a chat template, so it has no place for the column {beside[0]}. "
+            "Drop that, or name a prompt and a reply with --prompt and --answer."
         )
     return tuple(map(str, sides))
 
@@ -112,6 +115,11 @@ def _checked(prompt: list[Message], completion: list[Message], carried: Data, sy
         raise UsageError(f"a reply has {unsupported[0]}. Write that into its content, as the model should say it.")
     if not replies:
         raise UsageError("there is no assistant's reply to learn from. Add one, or name its column with --answer.")
+    if prompt[-1].role == completion[0].role == "assistant" and not prompt[-1].extra.get(PREFILL):
+        raise UsageError(
+            'the prompt ends with an assistant message, and the reply would be a second one. Give it "prefill": true '
+            "to have the reply continue it, or remove it."
+        )
     if not carried.get("tools") and any(reply.extra.get("tool_calls") for reply in replies):
         raise UsageError("a reply has tool_calls, but the row has no tools. Give their schemas in a column `tools`.")
     refuse_markup(prompt)

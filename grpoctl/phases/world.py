@@ -13,11 +13,10 @@ from ..core.env import Context, Env
 from ..core.errors import UsageError, unknown
 from ..core.messages import Message, with_system
 from ..core.settings import Settings
-from ..core.task import Split, Task
+from ..core.task import SPLITS, Split, Task
 from ..inputs.chats import refuse_markup
-from ..inputs.columns import at, choose_layout
+from ..inputs.columns import at
 from ..inputs.plugins import find_env, instantiate
-from ..inputs.rows import read_rows
 from ..inputs.tasks import numbered
 from ..rollout.judge import Judge
 from ..rollout.ray_envs import remote_envs
@@ -39,7 +38,6 @@ class World:
         self._name, self._system = settings.env.name, settings.rollout.system
         self._tasks: dict[Split, list[Task]] = {}
         self._data = settings.data
-        self._blanks: dict[str, Task] = {}
         self.originals: dict[str, str] = {}  # The id that the environment gave each task, which repeats share.
         _check_arguments(self.env_class, settings.env.args)
         self._make_here = partial(instantiate, self.env_class, settings.env.args, context)
@@ -52,13 +50,9 @@ class World:
     @cached_property
     def columns(self) -> dict[str, Any]:
         """What became of the columns of each file of tasks. Asking also says it."""
-        data, found = self._data, {}
-        for path in filter(None, (data.path, data.eval_path) if self.env_class.reads_columns else ()):
-            layout = choose_layout(read_rows(path), path, data.prompt, data.answer)
-            found[path] = announce(path, layout, "tasks")
-            kept = [*layout.unused(), *layout.carried, *(["answer"] if layout.answer else [])]
-            self._blanks[path] = Task(path, dict.fromkeys(kept), source=path)
-        return found
+        data = self._data
+        paths = filter(None, (data.path, data.eval_path) if self.env_class.reads_columns else ())
+        return {path: announce(path, data, "tasks") for path in paths}
 
     def tasks(self, split: Split) -> list[Task]:
         if split not in self._tasks:
@@ -82,12 +76,8 @@ class World:
 
     def playable(self, tasks: Sequence[Task], chat: "Chat | None") -> list[Task]:
         """Check that the rewards can grade the tasks, and leave out those whose prompt fills the context."""
-        # A column that only a file's other rows have is still a column.
-        blanks = [blank for path, blank in self._blanks.items() if tasks and str(tasks[0].source).startswith(path)]
-        if self.rewards:
-            self.rewards.check([*tasks, *blanks])
-        if self.judge:
-            self.judge.check([*tasks, *blanks])
+        for grader in filter(None, (self.rewards, self.judge)):
+            grader.check(self._whole_file(tasks))
         if chat is None:
             return list(tasks)
         pairs = list(zip(tasks, self.prompts(tasks), strict=True))
@@ -98,6 +88,13 @@ class World:
             message = f"Skipping {len(long)} prompt(s) too long for the context of {chat.max_context} tokens: {named}"
             warnings.warn(message, stacklevel=1)
         return [task for task in tasks if task.id not in long]
+
+    def _whole_file(self, tasks: Sequence[Task]) -> Sequence[Task]:
+        """With the rest of their file, since a column that only its other rows fill is still a column."""
+        if not (tasks and self.env_class.reads_columns):
+            return tasks
+        file = str(tasks[0].source).rpartition(":")[0] + ":"
+        return [*tasks, *(task for split in SPLITS for task in self.tasks(split) if str(task.source).startswith(file))]
 
     @contextmanager
     def _asking(self) -> Iterator[Env]:
@@ -141,7 +138,7 @@ def same_task(one: Task, other: Task) -> bool:
 def refuse_own_markup(prompts: Iterable[tuple[str, Sequence[Message]]], chat: "Chat") -> None:
     """Refuse a prompt, by its source, that has already been through this model's chat template."""
     tokens = [token.content for token in chat.tokenizer.added_tokens_decoder.values() if token.special]
-    before, _, after = chat.tokenizer.decode(chat.prompt([Message("user", "QQQ")])).partition("QQQ")
+    before, _, after = chat.tokenizer.decode(chat.opening([Message("user", "QQQ")], prefill=False).ids).partition("QQQ")
     frame = (before.strip().rpartition("\n")[2], after.strip())
     for source, prompt in prompts:
         with at(source):

@@ -123,7 +123,7 @@ def test_a_closing_reply_becomes_the_answer_and_is_not_shown(splits):
         ({"prompt": None, "note": "a passage"}, "the prompt is empty"),
         ({"messages": []}, "the prompt is empty"),
         ({"query": "a"}, r"the prompt is empty \(in prompt"),
-        ({"prompt": 7}, "expected a string"),
+        ({"prompt": [7]}, "expected a string"),
         ({"prompt": [{"from": "robot", "value": "a"}]}, "a turn is from 'robot'"),
         ({"prompt": [{"role": "assistant", "content": "a"}]}, "the prompt is empty before the assistant"),
         ({"prompt": "a", "Prompt": "b"}, "two columns differ only"),

@@ -241,6 +241,8 @@ def refusal(cli, tiny_model, monkeypatch):
         ("sft", {"messages": [user("Q"), assistant("") | {"tool_calls": [{}]}]}, "tool_calls"),
         ("sft", ROWS[0] | {"images": ["a.png"]}, "images is not supported"),
         ("sft", ROWS[0] | {"label": False}, "label is false"),
+        ("sft", ROWS[0] | {"label": "False"}, "label is false"),
+        ("sft", {"prompt": [user("Q"), assistant("So")], "completion": "A"}, "would be a second one"),
         ("sft", {"text": " "}, "expected some text"),
         ("dpo", {"chosen": [user("Q"), assistant("A")], "rejected": [user("R"), assistant("B")]}, "do not share"),
     ],

@@ -65,3 +65,31 @@ def test_it_works_by_name_on_a_file_of_prompts(cli, write, sandbox_settings):
     write("policy.py", f"def reply(messages):\n    return {HALF!r}")
     options = ["--reward", "python_tests", "--policy", "policy.py:reply", "--num-generations", 1]
     assert cli.json("collect", "--data", "rows.jsonl", *options)["mean_reward"] == 0.5
+
+
+@on_bubblewrap
+@pytest.mark.parametrize(
+    ("row", "reply"),
+    [
+        ({"text": "Write double(x).", "test_list": ASSERTS}, f"<think>```python\n{HALF}\n```</think>{RIGHT}"),
+        (
+            {
+                "prompt": 'import operator\n\ndef double(x):\n    """Twice x."""\n',
+                "entry_point": "double",
+                "test": "def check(candidate):\n    assert candidate(3) == 6\n",
+            },
+            "    twice = operator.mul(2, x)\n    return twice\n",
+        ),
+    ],
+    ids=["MBPP", "HumanEval"],
+)
+def test_benchmarks_are_run_as_they_come(cli, write, sandbox_settings, row, reply):
+    write("policy.py", f"def reply(messages):\n    return {reply!r}")
+    options = ["--reward", "python_tests", "--policy", "policy.py:reply", "--num-generations", 1]
+    assert cli.json("collect", "--data", write("rows.jsonl", json.dumps(row)), *options)["mean_reward"] == 1
+
+
+@on_bubblewrap
+def test_code_in_a_thought_that_was_cut_off_is_not_run(sandbox_context):
+    thought = [{"role": "assistant", "content": f"```python\n{RIGHT}\n```", "in_thought": True}]
+    assert python_tests([thought], [ASSERTS], sandbox_context) == [0]
