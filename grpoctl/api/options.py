@@ -24,14 +24,18 @@ Options = dict[str, Option]
 
 ENVIRONMENT = {
     "--env": Option("env.name", str, "NAME|FILE.py:CLASS", "The environment."),
-    "--env-arg": Option("env.args.", list[str], "KEY=VALUE", "An argument of the environment."),
+    "--env-arg": Option(
+        "env.args.", list[str], "KEY=VALUE", "An argument of the environment, or env:NAME for a secret."
+    ),
     "--data": Option("data.path", str, "FILE", "A file of prompts, or a Hub data set. Implies --env prompts."),
     "--eval-data": Option("data.eval_path", str, "FILE", "A file that is the val split."),
     "--prompt": Option("data.prompt", str, "COLUMN|TEMPLATE", "The prompt's column, or text with {column} places."),
     "--answer": Option("data.answer", str, "COLUMN", "The reference, which rewards get as `answer`. May be dotted."),
     "--holdout": Option("data.holdout", float, "SHARE", "Held out for val, and again for test. 0 evaluates nothing."),
     "--reward": Option("reward.functions", list[str], "NAME|FILE.py:FUNCTION[@WEIGHT]", "A reward. Repeatable."),
-    "--reward-arg": Option("reward.args.", list[str], "NAME.KEY=VALUE", "An argument of a reward."),
+    "--reward-arg": Option(
+        "reward.args.", list[str], "NAME.KEY=VALUE", "An argument of a reward, or env:NAME for a secret."
+    ),
     "--success": Option("reward.success", str, "'NAME>=X'", "What counts as success: a function, a part or `reward`."),
     "--judge": Option("judge.model", str, "MODEL", "A model at an OpenAI-compatible endpoint that scores episodes."),
     "--base-url": Option("api.base_url", str, "URL", "The endpoint of a judge, a teacher or an openai:MODEL policy."),
@@ -131,7 +135,10 @@ PANELS: dict[str, dict[str, Options]] = {
     "sft": {"Training": WARM_START, "Model": MODEL, "Evaluation": EVALUATION, "Settings": GENERAL},
     "dpo": {"Training": WARM_START | DPO, "Model": MODEL, "Evaluation": EVALUATION, "Settings": GENERAL},
     "demo": {"Settings": _only("--model", "--steps", "--seed", "--name", "--set")},
-    "resume": {"Machinery": _only("--sampler", "--server", "--ray", "--max-concurrency", "--set")},
+    "resume": {
+        "Machinery": _only("--sampler", "--server", "--ray", "--max-concurrency", "--set"),
+        "Secrets, given again": _only("--env-arg", "--reward-arg"),
+    },
     "rescore": {
         "Grading": _only("--reward", "--reward-arg", "--success", "--judge", "--base-url", "--sandbox"),
         "Settings": _only("--name", "--set"),

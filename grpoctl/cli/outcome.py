@@ -15,6 +15,7 @@ import typer
 
 from ..core.errors import RunError, UsageError
 from ..core.progress import OnProgress, log
+from ..core.scrubbing import scrubbed_error
 from ..display.console import say, saying
 
 T = TypeVar("T")
@@ -31,7 +32,7 @@ def deliver(work: Callable[[], T], as_json: bool, show: Callable[[T], None]) -> 
     except KeyboardInterrupt as error:
         _fail("Interrupted. Every finished episode is stored.", error, 130, as_json)
     except Exception as error:
-        say("".join(traceback.format_exception(error)))
+        say(scrubbed_error("".join(traceback.format_exception(error))))
         _fail(f"Failed: {error!r}", error, 1, as_json)
     if as_json:
         print(json.dumps(_finite(result), default=str))
@@ -51,9 +52,10 @@ def deliver_with_progress(work: Callable[[OnProgress], T], as_json: bool, show: 
 
 
 def _fail(message: str, error: BaseException, status: int, as_json: bool) -> NoReturn:
+    message = scrubbed_error(message)
     say(message, "red" if status != 130 else "")
     for note in getattr(error, "__notes__", []):
-        say(note)
+        say(scrubbed_error(note))
     if as_json:
         print(json.dumps({"error": message.removeprefix("Error: ").removeprefix("Failed: ")}))
     raise typer.Exit(status)

@@ -4,7 +4,16 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from .scrubbing import scrubbed_error
+
+
+def _scrub(record: logging.LogRecord) -> bool:
+    record.msg, record.args = scrubbed_error(record.getMessage()), ()
+    return True
+
+
 log = logging.getLogger("grpoctl")
+log.addFilter(_scrub)
 
 
 @dataclass(frozen=True)

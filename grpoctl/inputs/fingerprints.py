@@ -8,6 +8,7 @@ from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+from ..core.secrets import is_secret
 from ..core.seeds import content_id
 from .user_code import is_library
 
@@ -35,7 +36,8 @@ class Fingerprint:
         if isinstance(value, _CONSTANTS):
             return repr(value)
         if isinstance(value, tuple):
-            return list(map(self._described, value))
+            secret = len(value) == 2 and isinstance(value[0], str) and is_secret(*value)  # A name, and its value.
+            return list(map(self._described, value[:1] if secret else value))
         if isinstance(value, frozenset):
             return sorted(map(self._described, value), key=str)
         if isinstance(value, CodeType):

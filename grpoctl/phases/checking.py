@@ -9,6 +9,8 @@ from ..core.episode import Episode
 from ..core.errors import UsageError
 from ..core.layers import changed
 from ..core.messages import Message
+from ..core.scrubbing import scrubbed, scrubbed_error
+from ..core.secret_settings import hidden
 from ..core.seeds import content_id
 from ..core.task import SPLITS, Split, Task
 from ..registry.home import Home
@@ -18,6 +20,7 @@ from .leaks import find_leaks
 from .picking import pick
 from .probing import CHEAT, Prober
 from .remote import open_judge
+from .secrets import with_secrets
 from .session import Result, open_chat
 from .world import open_world
 
@@ -35,7 +38,8 @@ def check(home: Home, asked: Asked, tasks: int) -> Result:
     cache, verdicts = home.cache, Verdicts(home.path)
     chosen = changed(chosen, {"data.use_splits": True})
     # The same check has the same owner, so running it again clears up after a kill.
-    owner = content_id(str(cache), chosen.model_dump())
+    owner = content_id(str(cache), hidden(chosen.model_dump())[0])
+    chosen = with_secrets(chosen.model_dump(), "check")
     with open_judge(chosen, verdicts) as judge, open_world(chosen, owner, cache, judge) as world:
         world.require_reward()
         everything = {split: world.playable(world.tasks(split), None) for split in SPLITS}
@@ -68,15 +72,15 @@ def check(home: Home, asked: Asked, tasks: int) -> Result:
         "passed": not problems,
         "env": chosen.env.name,
         "tasks": {split: len(found) for split, found in everything.items()},
-        "prompt": first and chat.tokenizer.decode(chat.prompt(first)),
+        "prompt": first and scrubbed(chat.tokenizer.decode(chat.prompt(first))),
         "prompt_tokens": _percentiles([n for _, n in lengths]),
         "context": chat.max_context,
         "max_new_tokens": chosen.rollout.max_new_tokens,
         "bad_rows": bad_rows,
         "overlap": overlap,
         "policies": {name: _figures(episodes) for name, episodes in played.items()},
-        "problems": problems,
-        "notes": notes,
+        "problems": list(map(scrubbed_error, problems)),
+        "notes": list(map(scrubbed_error, notes)),
     }
 
 

@@ -8,6 +8,7 @@ from ..core.episode import Episode
 from ..core.errors import UsageError
 from ..core.layers import Layer, build, flatten, within
 from ..core.progress import OnProgress, log
+from ..core.secret_settings import hidden
 from ..core.seeds import content_id
 from ..inputs.loading import check_may_start
 from ..inputs.objects import PREFIX
@@ -127,7 +128,8 @@ def _evaluated(home: Home, ref: str, like: Side | None, on_progress: OnProgress 
             f"Give it to grpoctl.evaluate({ref!r}, ...), and compare that run."
         )
     settings, start = configure(home, "eval", asked)
-    purpose = content_id(settings.model_dump(), input_hashes(settings, start), like and like.run.provenance["hashes"])
+    stored, _ = hidden(settings.model_dump())
+    purpose = content_id(stored, input_hashes(settings, start), like and like.run.provenance["hashes"])
     earlier = next((run for run in all_runs(home) if run.provenance.get("purpose") == purpose), None)
     if earlier is None or earlier.status != "done":
         home.require_writable(f"evaluating {ref} for this comparison")
@@ -141,7 +143,7 @@ def _evaluated(home: Home, ref: str, like: Side | None, on_progress: OnProgress 
 
 def _same_conditions(side: Side) -> Layer:
     settings = build(flatten(side.run.settings))
-    layer = within(flatten(side.run.settings), "run.seed", *ENVIRONMENT, "rollout", "eval")
+    layer = within(flatten(side.run.given_settings), "run.seed", *ENVIRONMENT, "rollout", "eval")
     if side.run.played_as == "collect":
         layer["eval.temperature"] = settings.rollout.temperature
         layer |= {"eval.num_generations": settings.rollout.num_generations, "eval.passes": 1}

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..core.scrubbing import scrubbed
+from ..core.secret_settings import comparable
 from ..core.seeds import content_id
 from ..core.settings import RolloutSettings
 from ..core.task import Task
@@ -44,7 +46,7 @@ def rollout_of(run: Run) -> dict[str, Any]:
 
 
 def reward_conditions(run: Run) -> Conditions:
-    settings, hashes = run.settings, run.hashes
+    settings, hashes = comparable(run.settings), run.hashes
     rewards = [parse_reward(spec) for spec in settings["reward"]["functions"]]
     code = {f"the code of the reward {reward.name}": reward.target for reward in rewards}
     return {
@@ -100,6 +102,6 @@ def differences(a: Mapping[str, object], b: Mapping[str, object]) -> str:
 
 def changed_tasks(a: Iterable[Task], b: Iterable[Task]) -> str:
     """A task keeps its id when only its reference answer is edited. Empty where no shared task differs."""
-    first, second = ({t.id: content_id(json.loads(to_json(dict(t.data)))) for t in tasks} for tasks in (a, b))
+    first, second = ({t.id: content_id(json.loads(to_json(scrubbed(dict(t.data))))) for t in tasks} for tasks in (a, b))
     changed = [name for name in first if second.get(name, first[name]) != first[name]]
     return f"the columns of {len(changed)} task(s) differ, such as {changed[0]}" if changed else ""

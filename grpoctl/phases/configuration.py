@@ -193,7 +193,7 @@ def _reads_files(layer: Layer) -> bool:
 def _inherited(run: Run | None, kind: str) -> Layer:
     if run is None:
         return {}
-    layer = without(flatten(run.settings), *NEVER_INHERITED, *MACHINERY, "run.report_to", "warm_start")
+    layer = without(flatten(run.given_settings), *NEVER_INHERITED, *MACHINERY, "run.report_to", "warm_start")
     if not has_tasks(run.settings):
         layer = without(layer, *ENVIRONMENT, "rollout", "eval") | within(layer, *PROMPTING)
     if run.kind in WARM_STARTS:  # These describe how its examples were collected, perhaps one to a task.
@@ -207,7 +207,7 @@ def _inherited(run: Run | None, kind: str) -> Layer:
 
 def _latest_environment(home: Home) -> Layer:
     runs = [run for run in all_runs(home) if has_tasks(run.settings)]
-    layer = without(within(flatten(runs[-1].settings), *ENVIRONMENT), *NEVER_INHERITED) if runs else {}
+    layer = without(within(flatten(runs[-1].given_settings), *ENVIRONMENT), *NEVER_INHERITED) if runs else {}
     name = layer.setdefault("env.name", "extract")
     log.info(f"No environment was named: using {name}" + (f", as {runs[-1].name} did." if runs else "."))
     return layer

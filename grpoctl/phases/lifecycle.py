@@ -20,6 +20,7 @@ from .mending import with_present_inputs
 from .provenance import Changed, input_hashes, versions
 from .references import Reference, resolve
 from .remote import open_judge
+from .secrets import say_how_to_give_again, with_secrets
 from .session import Result, Session, Work
 from .world import open_world
 
@@ -37,6 +38,7 @@ def begin(
     """The run is stored before anything slow happens, so that a kill at any later moment can be resumed."""
     origin = resolve(home, start.exact) if start.step == 0 else start  # RUN@0 owes nothing to RUN's training.
     parent = origin.run.name if origin.run else settings.train.from_run
+    with_secrets(settings.model_dump(), kind)  # Refuses what would be stored in vain, or must not be: env:$KEY.
     with create_run(
         home,
         name,
@@ -48,6 +50,7 @@ def begin(
         settings=settings.model_dump(),
         provenance={"versions": versions(), "hashes": input_hashes(settings, start), "columns": {}, **provenance},
     ) as run:
+        say_how_to_give_again(run)
         try:
             return _carry_out(home, run, start, work, on_progress)
         except UsageError:
@@ -90,7 +93,7 @@ def carry_on(
 
 def _carry_out(home: Home, run: Run, start: Reference, work: Work, on_progress: OnProgress | None) -> Result:
     try:
-        settings = build(flatten(run.settings))
+        settings = with_secrets(run.given_settings, run.kind)
         with (
             open_judge(settings, Verdicts(home.path)) as judge,
             open_world(settings, run.owner, home.cache, judge) as world,

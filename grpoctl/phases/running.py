@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core.errors import UsageError
-from ..core.layers import build, flatten, within
+from ..core.layers import build, flatten, within, without
 from ..core.progress import OnProgress, log
 from ..registry.episodes import EpisodeStore
 from ..registry.files import stored_files
@@ -20,6 +20,7 @@ from .provenance import of_a_reward, reward_input_hashes
 from .references import Reference
 from .rescore_settings import rescore_settings
 from .rescoring import check_source, run_rescore
+from .secrets import given_again
 from .session import Result, Session, Work
 
 
@@ -84,14 +85,16 @@ def resume(
     stored = get_run(home, run)
     if steps is not None and stored.kind not in TRAINING_KINDS:
         raise UsageError(f"--steps extends training, and {run} is a {stored.kind} run.")
-    machinery = moved(build(flatten(stored.settings)), settings)
+    before, asked = build(flatten(stored.settings)), flatten(settings)
+    secrets = given_again(before, asked)
+    machinery = moved(before, without(asked, *secrets))
     if steps in (None, stored.settings["train"]["steps"]) and _owes_nothing(home, stored):
         log.info(f"{run} is done.")
         return with_full_paths(home, stored.result or {})
 
     def amend(claimed: Run) -> Run:
         layer = flatten(_extended(home, claimed, steps).settings) | within(flatten(machinery.model_dump()), *MOVABLE)
-        return update_run(home, run, settings=build(layer).model_dump())
+        return update_run(home, run, settings=build(layer | secrets).model_dump())
 
     return with_full_paths(home, carry_on(home, run, _work, on_progress, amend))
 

@@ -10,6 +10,7 @@ from ..core.episode import Episode
 from ..core.errors import RunError, UsageError
 from ..core.layers import Layer, build, changed, flatten
 from ..core.progress import OnProgress, Progress, log
+from ..core.scrubbing import scrubbed
 from ..core.seeds import content_id
 from ..core.settings import RolloutSettings
 from ..core.task import Split, Task
@@ -29,6 +30,7 @@ from .probing import Prober
 from .provenance import refuse_changes
 from .references import Reference
 from .sampling import local_sampler, server_sampler
+from .secrets import with_secrets
 from .success_names import check_success_name
 from .successes import Successes
 from .tokens import base_of
@@ -68,7 +70,7 @@ def _check_script(name: str, settings: RolloutSettings) -> None:
 class Session:
     def __init__(self, home: Home, run: Run, world: World, start: Reference, on_progress: OnProgress | None) -> None:
         self.home, self.run, self.world, self.start = home, run, world, start
-        self.settings = build(flatten(run.settings))
+        self.settings = with_secrets(run.given_settings, run.kind)
         self.episodes = EpisodeStore(home, run.name)
         self.policy: Policy | None = None
         self.trackers = Trackers(self.settings.run.report_to, home.folder(run.name))
@@ -102,18 +104,19 @@ class Session:
     def amend(self, layer: Layer) -> None:
         """Store settings that could only be settled now."""
         self.settings = changed(self.settings, layer)
-        self.run = update_run(self.home, self.run.name, settings=self.settings.model_dump())
+        stored = build(flatten(self.run.settings) | layer)  # Not `self.settings`, which hold the secrets.
+        self.run = update_run(self.home, self.run.name, settings=stored.model_dump())
 
     def note(self, **provenance: Any) -> None:
         self.run = update_run(self.home, self.run.name, provenance=self.run.provenance | provenance)
 
     def pin(self, what: str, content: object) -> None:
         """Remember an input's hash, and refuse to go on if it had another before."""
-        pins, present = self.run.provenance.get("pins", {}), {what: content_id(content)}
-        if what in pins:
-            refuse_changes(self.run.name, {what: pins[what]}, present)
-        else:
+        pins, present = self.run.provenance.get("pins", {}), {what: content_id(scrubbed(content))}
+        if what not in pins:
             self.note(pins=pins | present)
+        elif pins[what] != content_id(content):  # As it was hashed where no secret in it was known, or by 0.1.0.
+            refuse_changes(self.run.name, {what: pins[what]}, present)
 
     @cached_property
     def base(self) -> "Base":

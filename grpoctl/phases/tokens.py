@@ -8,6 +8,7 @@ from ..core.episode import Episode
 from ..core.errors import UsageError
 from ..core.layers import build, flatten
 from ..core.progress import log
+from ..core.scrubbing import SCRUBBED
 from ..core.seeds import content_id
 from ..registry.home import Home, open_home
 from ..registry.runs import Run
@@ -25,10 +26,17 @@ NEW_CONTEXT = "\n\n[a new context begins]\n\n"
 def marked_tokens(run: Run, episodes: Sequence[Episode]) -> list[list[Span] | None]:
     """Each episode as spans of `text`, special tokens included. The `trained` ones are those that can carry loss.
 
-    None for an episode without tokens, and for all where the run's tokenizer cannot be had. No weights are loaded.
+    None for an episode without tokens or with a secret, and for all where the run's tokenizer cannot be had.
+    No weights are loaded.
     """
     decode = _decoder(run) if any(episode.turns for episode in episodes) else None
-    return [_spans(episode, decode) if decode and episode.turns else None for episode in episodes]
+    return [_spans(episode, decode) if decode and _may_be_shown(episode) else None for episode in episodes]
+
+
+def _may_be_shown(episode: Episode) -> bool:
+    if had_secret := episode.turns and any(SCRUBBED in str(message.to_dict()) for message in episode.messages):
+        log.info("The tokens of episodes whose messages held a secret are not shown, since they still spell it.")
+    return bool(episode.turns) and not had_secret
 
 
 def base_of(home: Home, run: Run) -> "Base":

@@ -1,4 +1,4 @@
-"""A run's episodes and their tasks."""
+"""A run's episodes and their tasks. Text is scrubbed on its way in, and again on its way out, for homes of 0.1.0."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from ..core.episode import Episode, Turn
 from ..core.messages import Message
+from ..core.progress import log
+from ..core.scrubbing import SCRUBBED, scrubbed, scrubbed_error
 from ..core.task import Split, Task
 from .home import Home, to_json
 
@@ -30,12 +32,14 @@ class Filter:
 class EpisodeStore:
     def __init__(self, home: Home, run: str) -> None:
         self._home, self._run = home, run
+        self._warned = False
 
     def add(self, *episodes: Episode) -> None:
         """Store episodes as they ended. One that is already there stays as it is."""
+        self._warn_of_secrets(episodes)
         with self._home.transaction() as db:
             for episode in episodes:
-                task, data = episode.task, to_json(dict(episode.task.data))
+                task, data = episode.task, to_json(scrubbed(dict(episode.task.data)))
                 db.execute(
                     "INSERT OR IGNORE INTO task_records VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
                     (
@@ -46,7 +50,7 @@ class EpisodeStore:
                         str(task.seed),
                         task.difficulty,
                         task.scenario,
-                        task.source,
+                        scrubbed(task.source),
                     ),
                 )
                 row = self._key(episode) | _grade(episode) | _transcript(episode)
@@ -126,6 +130,15 @@ class EpisodeStore:
         query = "SELECT * FROM task_records WHERE run = ? AND split = ? ORDER BY rowid"
         return [_task(row) for row in self._home.db.execute(query, [self._run, split])]
 
+    def _warn_of_secrets(self, episodes: Iterable[Episode]) -> None:
+        texts = (message.content for episode in episodes for message in episode.messages)
+        if not self._warned and any(scrubbed(text) != text for text in texts):
+            self._warned = True
+            log.warning(
+                f"A secret stands in an episode's messages. The stored text has {SCRUBBED} in its place, and that is "
+                "what rescore and sft read. But the policy saw it, so token ids hold it and training may teach it."
+            )
+
     def _rows(self, where: str, order: str, values: dict[str, Any], limit: int | None = None) -> Iterator[Any]:
         # CROSS JOIN keeps the episodes as the outer loop, so that their index gives the order.
         return self._home.db.execute(
@@ -160,8 +173,9 @@ def _mentions(messages: str, error: str | None, text: str) -> bool:
 
 def _grade(episode: Episode) -> dict[str, Any]:
     values = {column: getattr(episode, column) for column in GRADE}
-    error = episode.error and episode.error.encode(errors="backslashreplace").decode()
-    return values | {"parts": to_json(dict(episode.parts)), "info": to_json(dict(episode.info)), "error": error}
+    error = episode.error and scrubbed_error(episode.error).encode(errors="backslashreplace").decode()
+    info = to_json(scrubbed(dict(episode.info)))
+    return values | {"parts": to_json(dict(episode.parts)), "info": info, "error": error}
 
 
 def _transcript(episode: Episode) -> dict[str, Any]:
@@ -172,13 +186,13 @@ def _transcript(episode: Episode) -> dict[str, Any]:
         "teacher": episode.teacher,
         "prompt_messages": episode.prompt_messages,
         "restarts": to_json(episode.restarts),
-        "messages": to_json([message.to_dict() for message in episode.messages]),
+        "messages": to_json(scrubbed([message.to_dict() for message in episode.messages])),
         "turns": to_json([vars(turn) for turn in episode.turns]),
     }
 
 
 def _task(row: Any) -> Task:
-    data = json.loads(row["data"])
+    data = scrubbed(json.loads(row["data"]))
     return Task(row["task_id"], data, int(row["seed"]), row["difficulty"], row["scenario"], row["source"])
 
 
@@ -189,7 +203,7 @@ def _episode(row: Any) -> Episode:
         split=row["split"],
         group=row["group_index"],
         sample=row["sample"],
-        messages=tuple(map(Message.of, json.loads(row["messages"]))),
+        messages=tuple(map(Message.of, scrubbed(json.loads(row["messages"])))),
         turns=tuple(
             Turn(tuple(turn["prompt_ids"]), tuple(turn["reply_ids"]), tuple(turn["logprobs"]), turn["restart"])
             for turn in json.loads(row["turns"])
@@ -198,8 +212,8 @@ def _episode(row: Any) -> Episode:
         reward=row["reward"],
         parts=json.loads(row["parts"]),
         success=None if row["success"] is None else bool(row["success"]),
-        info=json.loads(row["info"]),
-        error=row["error"],
+        info=scrubbed(json.loads(row["info"])),
+        error=row["error"] and scrubbed_error(row["error"]),
         graded=bool(row["graded"]),
         prompt_messages=row["prompt_messages"],
         restarts=tuple(json.loads(row["restarts"])),

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from ..core.scrubbing import scrubbed_error
 from .home import Home
 
 COLUMNS = "step, split, task_id, graded, reward, success, outcome, error, info"
@@ -57,7 +58,7 @@ def _grade(row: Any) -> Grade:
         reward=reward,
         success=None if success is None else bool(success),
         outcome=row["outcome"],
-        error=row["error"],
+        error=row["error"] and scrubbed_error(row["error"]),
         info=json.loads(row["info"]),
         unscored=bool(row["graded"]) and reward is None and row["outcome"] != "error",
     )

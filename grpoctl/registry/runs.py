@@ -14,9 +14,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ..core.errors import UsageError, unknown
+from ..core.scrubbing import scrubbed_error
+from ..core.secret_settings import restored
 from .home import Home, to_json
 from .read_only import refresh_runs
 from .results import up_to_date
+from .secrets import from_store, held, to_store
 
 JSON_COLUMNS = ("settings", "provenance", "result")
 ROWS_MARK = '"<home>/rows/'
@@ -41,6 +44,11 @@ class Run:
     provenance: dict[str, Any]
     result: dict[str, Any] | None
     error: str | None
+
+    @property
+    def given_settings(self) -> dict[str, Any]:
+        """With the secrets that this process holds for it. To go on with the run or build on it, never to show."""
+        return restored(self.settings, held(self.owner))
 
     @property
     def played_as(self) -> str:
@@ -85,7 +93,7 @@ def create_run(home: Home, name: str | None, **columns: Any) -> Iterator[Run]:
     """Add a run, and hold its lock."""
     if name is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
         raise UsageError(f"{name!r} cannot name a run. Use up to 64 letters, digits, dots, dashes and underscores.")
-    with ExitStack() as held:
+    with ExitStack() as locks:
         with home.transaction() as db:
             taken = {row[0].lower() for row in db.execute("SELECT name FROM run_records")}  # As some disks see it.
             if name is not None and name.lower() in taken:
@@ -94,13 +102,9 @@ def create_run(home: Home, name: str | None, **columns: Any) -> Iterator[Run]:
                 raise UsageError(f"{home.folder(name)} holds files of no run. Move them, or choose another --name.")
             numbered = (f"run{n}" for n in itertools.count(len(taken) + 1))
             name = name or next(name for name in numbered if name not in taken and not _occupied(home, name))
-            held.enter_context(claim(home, name))
-            row = _encoded(home, columns) | {
-                "name": name,
-                "status": "running",
-                "owner": uuid.uuid4().hex,
-                "created_at": now(),
-            }
+            locks.enter_context(claim(home, name))
+            row = {"name": name, "status": "running", "owner": uuid.uuid4().hex, "created_at": now()}
+            row |= _encoded(home, columns, row["owner"], {})
             db.execute(
                 f"INSERT INTO run_records ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})", [*row.values()]
             )
@@ -108,8 +112,9 @@ def create_run(home: Home, name: str | None, **columns: Any) -> Iterator[Run]:
 
 
 def update_run(home: Home, name: str, **columns: Any) -> Run:
-    row = _encoded(home, columns)
     with home.transaction() as db:
+        owner, stored = db.execute("SELECT owner, settings FROM run_records WHERE name = ?", [name]).fetchone()
+        row = _encoded(home, columns, owner, json.loads(stored))
         db.execute(
             f"UPDATE run_records SET {', '.join(f'{key} = ?' for key in row)} WHERE name = ?", [*row.values(), name]
         )
@@ -168,7 +173,11 @@ def _try_lock(file: Any, mode: int) -> bool:
     return True
 
 
-def _encoded(home: Home, columns: Mapping[str, Any]) -> dict[str, Any]:
+def _encoded(home: Home, columns: Mapping[str, Any], owner: str, stored: dict[str, Any]) -> dict[str, Any]:
+    """Without secrets. Provenance and results need no scrubbing: they hold hashes, names and figures."""
+    columns = _scrubbed_texts(columns)
+    if "settings" in columns:
+        columns["settings"] = to_store(owner, columns["settings"], stored)
     row = {key: to_json(value) if key in JSON_COLUMNS else value for key, value in columns.items()}
     if row.get("error"):  # It may quote a reply with a lone surrogate.
         row["error"] = row["error"].encode(errors="backslashreplace").decode()
@@ -178,7 +187,14 @@ def _encoded(home: Home, columns: Mapping[str, Any]) -> dict[str, Any]:
 def _run(home: Home, row: Any) -> Run:
     columns = {**row, "settings": row["settings"].replace(ROWS_MARK, _rows_folder(home))}
     columns |= {key: json.loads(columns[key] or "null") for key in JSON_COLUMNS}
-    return Run(**columns | {"result": up_to_date(columns["result"])})
+    columns["settings"] = from_store(row["owner"], columns["settings"])  # First, as that makes its secrets known.
+    return Run(**_scrubbed_texts(columns) | {"result": up_to_date(columns["result"])})
+
+
+def _scrubbed_texts(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """The error, and a URL that was given for a name."""
+    keys = ["error", *(key for key in ("env", "model") if "://" in (columns.get(key) or ""))]
+    return {**columns, **{key: scrubbed_error(columns[key]) for key in keys if columns.get(key)}}
 
 
 def _rows_folder(home: Home) -> str:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core.episode import Episode
+from ..core.scrubbing import scrubbed, scrubbed_error
 from ..core.task import Task
 from .home import Home
 
@@ -72,7 +73,8 @@ def episode_rows(home: Home, run: str) -> Iterator[dict[str, Any]]:
         [run],
     )
     for row in rows:
-        decoded = {key: json.loads(row[key]) for key in ("parts", "info", "messages")}
+        decoded = {key: scrubbed(json.loads(row[key])) for key in ("parts", "info", "messages")}
+        decoded["error"] = row["error"] and scrubbed_error(row["error"])
         yield {**row, **decoded, "teacher": bool(row["teacher"]), "success": _truth(row["success"])}
 
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ..core.scrubbing import scrubbed
 from .home import open_home, to_json
 
 
@@ -20,4 +21,4 @@ class Verdicts:
 
     def put(self, question: str, verdict: object) -> None:
         with open_home(path=self._home) as home, home.transaction() as db:
-            db.execute("INSERT OR IGNORE INTO verdict_records VALUES (?, ?)", [question, to_json(verdict)])
+            db.execute("INSERT OR IGNORE INTO verdict_records VALUES (?, ?)", [question, to_json(scrubbed(verdict))])

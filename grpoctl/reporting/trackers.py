@@ -1,7 +1,9 @@
 """Sending a run's metrics to Weights & Biases and TensorBoard. The registry stays the record, whatever they do."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -31,7 +33,18 @@ class TensorBoard:
         self._writer.close()
 
 
+@contextmanager
+def _without_arguments() -> Iterator[None]:
+    """wandb records the command line, where a secret may stand, and has no setting that only leaves that out."""
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        yield
+    finally:
+        sys.argv = arguments
+
+
 class WeightsAndBiases:
+    @_without_arguments()
     def __init__(self, library: Any, run: Run, folder: Path) -> None:
         self._run = library.init(
             project=os.environ.get("WANDB_PROJECT", "grpoctl"),

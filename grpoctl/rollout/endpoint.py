@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ..core.errors import UsageError
+from ..core.scrubbing import remember, scrubbed_error
 from ..core.settings import ApiSettings
 
 PREFIX = "openai:"
@@ -65,7 +66,8 @@ class Endpoint:
             timeout=settings.timeout,
         )
         self._slots = threading.Semaphore(settings.max_concurrency)
-        self.url = self._hidden(str(self._client.base_url))
+        remember(self._key)
+        self.url = scrubbed_error(self._hidden(str(self._client.base_url)))
 
     def close(self) -> None:
         self._client.close()
@@ -83,13 +85,17 @@ class Endpoint:
                 )
         except (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError) as error:
             cure = f"Check the model's name, the URL and ${self._settings.key_variable}."
-            raise UsageError(f"{self.url} refuses {self.model}: {self._hidden(str(error)):.300}\n{cure}") from None
+            raise UsageError(f"{self.url} refuses {self.model}: {self._quoted(error):.300}\n{cure}") from None
         except openai.OpenAIError as error:  # Not chained: a server may quote the key, and tracebacks are stored.
-            text = self._hidden(str(error))
+            text = self._quoted(error)
             refusal = f"{error.code} {text}".lower() if isinstance(error, openai.BadRequestError) else ""
             overflow = any(sign in refusal for sign in OVERFLOWS)
             raise (ContextOverflow if overflow else EndpointError)(f"{self.model} at {self.url}: {text:.500}") from None
         return _first_choice(self._hidden(response.text), self.url)
+
+    def _quoted(self, error: Exception) -> str:
+        """Before it is cut short, which could leave a part of a secret."""
+        return scrubbed_error(self._hidden(str(error)))
 
     def _hidden(self, text: str) -> str:
         # Servers without authentication are given keys like "x", which ordinary text holds too.

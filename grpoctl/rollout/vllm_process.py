@@ -6,13 +6,16 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from ..core.errors import RunError, UsageError
 from ..core.progress import log
+from ..core.scrubbing import scrubbed_error
 from ..core.settings import ModelSettings, SamplerSettings
 from .servers import Unreachable, Vllm
 
@@ -77,7 +80,10 @@ def running_vllm(settings: SamplerSettings, words: list[str], log_file: Path) ->
         environment["CUDA_VISIBLE_DEVICES"] = _physical(settings.devices)
     command = [find_vllm(settings) or "vllm", *words, "--host", "127.0.0.1", "--port", str(port)]
     log.info(f"Starting vLLM. Its log is {log_file}.")
-    with log_file.open("wb") as output:
+    reading, writing = os.pipe()
+    copier = threading.Thread(target=_copy_log, args=(reading, log_file.open("wb", buffering=0)), daemon=True)
+    copier.start()
+    with os.fdopen(writing, "wb") as output:
         process = subprocess.Popen(
             ["sh", "-c", WATCHED, "sh", *command],
             stdin=subprocess.PIPE,
@@ -88,8 +94,8 @@ def running_vllm(settings: SamplerSettings, words: list[str], log_file: Path) ->
         )
     server = Vllm(f"http://127.0.0.1:{port}", settings.timeout)
     try:
-        _await(server, process, settings.timeout, log_file)
-        yield server
+        if started := _started(server, process, settings.timeout):
+            yield server
     finally:
         server.close()
         with suppress(subprocess.TimeoutExpired):
@@ -97,6 +103,17 @@ def running_vllm(settings: SamplerSettings, words: list[str], log_file: Path) ->
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+        copier.join(timeout=5)
+    if not started:
+        raise _failure(log_file)
+
+
+def _copy_log(descriptor: int, log_file: IO[bytes]) -> None:
+    """vLLM logs its arguments, a key among them."""
+    with os.fdopen(descriptor, errors="replace") as lines, log_file:
+        for line in lines:
+            with suppress(OSError):  # On a full disk, reading must go on, or the server would block.
+                log_file.write(scrubbed_error(line).encode())
 
 
 def _physical(devices: list[int]) -> str:
@@ -108,16 +125,20 @@ def _physical(devices: list[int]) -> str:
     return ",".join(names[device] for device in devices)
 
 
-def _await(server: Vllm, process: subprocess.Popen[bytes], seconds: float, log_file: Path) -> None:
+def _started(server: Vllm, process: subprocess.Popen[bytes], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(Unreachable):
             server.call("/health")
-            return
+            return True
         time.sleep(0.25)
+    return False
+
+
+def _failure(log_file: Path) -> RunError:
     lines = log_file.read_text(errors="replace").strip().splitlines() or [""]
     cause = next((line for line in lines if "Error: " in line), lines[-1])
-    raise RunError(f"vLLM did not start: {cause:.400}\nSee {log_file}. {CURES}")
+    return RunError(f"vLLM did not start: {cause:.400}\nSee {log_file}. {CURES}")
 
 
 def put_to_sleep(server: Vllm) -> None:
