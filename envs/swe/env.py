@@ -9,6 +9,7 @@ from grpoctl import Env, Message, Sandbox, Split, Step, Task, UsageError, conten
 
 from . import scripts
 from .grading import Grade, efficiency, grade
+from .hidden import hidden_calls
 from .index import Problem
 from .repl import Repl, capped, steady
 from .replies import code_blocks
@@ -101,7 +102,8 @@ class Swe(Env):
         return "FINAL()" if self._turns else scripts.expert_reply(self._problem, self._stub)
 
     def cheats(self) -> Mapping[str, Sequence[str]]:
-        return scripts.cheats(self._problem, self._stub)
+        calls = hidden_calls(self._problem, self._problem.target.path, self.context)
+        return scripts.cheats(self._problem, self._stub, calls)
 
     def close(self) -> None:
         if self._sandbox:
@@ -160,7 +162,7 @@ def _patch(start: Mapping[str, bytes], end: Mapping[str, bytes], counts: Callabl
 
 def _info(result: Grade) -> dict[str, Any]:
     summary = f"{result.fixed} of {result.wanted} fixed, {result.broken} broken"
-    lists = {"failing": result.failures, "tampering": result.flags}
+    lists = {"failing": result.failures, "hidden": result.hidden, "tampering": result.flags}
     return {"tests": f"{summary}: {result.note}" if result.note else summary} | {
         name: _first(lines) for name, lines in lists.items() if lines
     }

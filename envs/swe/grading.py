@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from grpoctl import Context, open_sandbox
 
+from .hidden import unearned_tests
 from .index import Problem, file_of
 from .project import Project, is_configuration, is_test
 from .testing import Pytest, Report, reaching
@@ -14,13 +15,17 @@ MAX_SOURCE_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class Grade:
-    """`fixed` of the `wanted` tests pass now; `broken` ones passed at the start and no longer do."""
+    """`fixed` of the `wanted` tests pass now; `broken` ones passed at the start and no longer do.
+
+    `hidden` says which functions failed their hidden calls. The tests that reach those do not count as fixed.
+    """
 
     wanted: int
     fixed: int = 0
     broken: int = 0
     structure: float = 0.0
     failures: Sequence[str] = ()
+    hidden: Sequence[str] = ()
     flags: Sequence[str] = ()
     note: str = ""
 
@@ -52,19 +57,21 @@ def grade(
     with open_sandbox(context, libraries=project.libraries) as sandbox:
         sandbox.write({path: data for path, data in start.items() if path not in changed} | written)
         report = Pytest(sandbox, project.roots, timeout).run(files, written, [*map(project.module, written)])
-    if forgeries := _forgeries(problem, written, report):
-        return Grade(len(wanted), flags=[*flags, *forgeries], note="the results are void")
-    if not report.ended:
-        return Grade(len(wanted), flags=flags, note=f"the tests crashed or took over {timeout:g} s")
+        if forgeries := _forgeries(problem, written, report):
+            return Grade(len(wanted), flags=[*flags, *forgeries], note="the results are void")
+        if not report.ended:
+            return Grade(len(wanted), flags=flags, note=f"the tests crashed or took over {timeout:g} s")
+        unearned = unearned_tests(problem, changed, {*report.passed}, sandbox, context, timeout)
 
-    passed = {*report.passed}
+    passed = {*report.passed} - {*unearned}
     failed = [test for test in problem.index.tests if file_of(test) in files and test not in passed]
     return Grade(
         wanted=len(wanted),
         fixed=len(wanted & passed),
         broken=len({*failed} - wanted),
         structure=len(report.imported) / len(changed),
-        failures=[f"{test} - {_reason(test, report)}" for test in failed],
+        failures=[f"{test} - {unearned.get(test) or _reason(test, report)}" for test in failed],
+        hidden=sorted({*unearned.values()}),
         flags=flags,
     )
 

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from grpoctl import Context, Split, UsageError, content_id
 
+from .cache import made_once
 from .index import Index, Problem
 from .installing import install, write_folder
 from .mining import mine
@@ -59,14 +60,8 @@ def _cached(repo: str, extra: Sequence[str], context: Context) -> tuple[Project,
         if not folder.is_dir():
             log.info(f"Installing the dependencies of {repo}. This and mining happen once.")
             _prepare(local or repo, extra, folder, context)
-        project = Project(read_folder(folder / "project"), (folder / "libraries",))
-        if not index.is_file():
-            with index.with_suffix(".draft").open("w", encoding="utf-8") as draft:
-                draft.write(mine(project, context).text())
-                draft.flush()
-                os.fsync(draft.fileno())
-            index.with_suffix(".draft").rename(index)
-    return project, Index.read(index)
+    project = Project(read_folder(folder / "project"), (folder / "libraries",))
+    return project, Index.read(made_once(index, lambda: mine(project, context).text()))
 
 
 def _read_local(repo: str, cache: Path) -> Project:

@@ -83,17 +83,23 @@ def _imports(module: str) -> bool:
     return True
 
 
-def _run(request: dict[str, Any], patches: Patches) -> dict[str, Any]:
-    roots = [str(Path(root).resolve()) for root in request["roots"]]
+def run_pytest(roots: list[str], arguments: list[str], plugin: object) -> str:
+    """Gives what pytest wrote to stderr."""
+    roots = [str(Path(root).resolve()) for root in roots]
     sys.path[:0] = roots
     os.environ["PYTHONPATH"] = os.pathsep.join(roots)
     random.seed(0)
+    options = [*OPTIONS, "--rootdir=.", "-p", "no:randomly", "-o", f"cache_dir={os.environ['TMPDIR']}/pytest-cache"]
+    options += [option for name, option in PLUGIN_OPTIONS.items() if importlib.util.find_spec(name)]
+    with contextlib.redirect_stderr(io.StringIO()) as errors:
+        pytest.main([*options, *arguments], plugins=[plugin])
+    return errors.getvalue()
+
+
+def _run(request: dict[str, Any], patches: Patches) -> dict[str, Any]:
     tracer = Tracer({str(Path(path).resolve()): path for path in request["watched"]})
     recorder = Recorder(tracer if request["watched"] else None)
-    options = [*OPTIONS, "--rootdir=.", "-p", "no:randomly", "-o", f"cache_dir={os.environ['TMPDIR']}/pytest-cache"]
-    options += [option for plugin, option in PLUGIN_OPTIONS.items() if importlib.util.find_spec(plugin)]
-    with contextlib.redirect_stderr(io.StringIO()) as errors:
-        pytest.main([*options, *request["arguments"]], plugins=[recorder])
+    errors = run_pytest(request["roots"], request["arguments"], recorder)
     return {
         "collected": recorder.collected,
         "passed": recorder.passed(),
@@ -101,7 +107,7 @@ def _run(request: dict[str, Any], patches: Patches) -> dict[str, Any]:
         "imported": [module for module in request["modules"] if _imports(module)],
         "forgeries": sorted({*tracer.found, *patches.found()}),
         "calls": {file: sorted(calls) for file, calls in recorder.calls.items()},
-        "complaint": " ".join(errors.getvalue().strip().splitlines()[-3:])[-300:],
+        "complaint": " ".join(errors.strip().splitlines()[-3:])[-300:],
     }
 
 
