@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -115,7 +116,8 @@ def _loaded(kind: Any, model: str, **options: Any) -> Any:
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
             raise ValueError("it runs code of its own, so it needs trust_remote_code=true") from error
-        reason = str(error).strip().splitlines()[0]
+        no_folder = model.startswith((".", "/", "~")) and not Path(model).is_dir()
+        reason = "there is no such folder." if no_folder else str(error).strip().splitlines()[0]
         raise UsageError(f"Cannot load the reward model {model!r}: {reason}\nGive a Hub id or a folder.") from error
 
 
@@ -134,7 +136,7 @@ def _output(config: Any, label: str | None) -> int:
     if label is None and len(labels) == 1:
         return 0
     if label not in labels:
-        raise ValueError(f"`label` must name the output to reward, one of {', '.join(labels):.300}")
+        raise ValueError(f"its option `label` must name the output to reward, one of {', '.join(labels):.300}")
     return int(labels[label])
 
 

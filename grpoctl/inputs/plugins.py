@@ -124,7 +124,7 @@ def find_reward(target: str, source: bytes | None = None) -> Callable[..., Any]:
 def absolute(spec: str) -> str:
     """The same spec, valid from any folder."""
     if spec.startswith(MODEL) and spec != MODEL and (folder := Path(spec.removeprefix(MODEL)).expanduser()).is_dir():
-        return f"{MODEL}{folder.resolve()}"
+        return f"{MODEL}{folder.absolute()}"  # A link stays, as the reward is named after it.
     if not (file := split_spec(spec)):
         return spec
     return f"{file[0]}:{file[1]}" if file[1] else str(file[0])

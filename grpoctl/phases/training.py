@@ -57,6 +57,7 @@ def run_training(session: Session) -> Result:
     if epochs := session.settings.train.num_train_epochs:
         steps = math.ceil(epochs * len(splits.train) / session.settings.train.groups_per_step)
         session.amend({"train.steps": steps, "train.num_train_epochs": None})
+    session.note(steps_per_epoch=len(splits.train) / session.settings.train.groups_per_step)
     position = Trainer(session, splits).train()
     result = {"steps": position.step, "ended": position.ended or "finished", **final_test(session, splits.test)}
     unscored = count_unscored(session.home, session.run.name)

@@ -83,6 +83,8 @@ def test_a_language_model_or_a_missing_one_is_refused(tiny_model, tmp_path):
         RewardModel(tiny_model)
     with pytest.raises(UsageError, match="Cannot load the reward model"):
         RewardModel(str(tmp_path))
+    with pytest.raises(UsageError, match="no such folder"):
+        RewardModel("./typo")
 
 
 def test_a_model_is_named_by_its_last_part():

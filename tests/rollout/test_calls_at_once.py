@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -67,7 +68,7 @@ def test_groups_are_graded_at_once_and_while_play_goes_on(cli, write):
                 time.sleep(0.01)
             return ""
     """
-    write("r.py", HEAD + code.replace("\n        ", "\n"))
+    write("r.py", HEAD + textwrap.dedent(code))
     options = ["--data", "tasks.txt", "--policy", "r.py:say", "--reward", "r.py:f", "--set", "reward.timeout=20"]
     result = cli.json("collect", *options, "--num-generations", 2)
     assert (result["episodes"], result["errors"], result["mean_reward"]) == (6, 0, 1)
@@ -81,7 +82,7 @@ def test_workers_bounds_async_calls_too(load):
             await asyncio.sleep(0.02)
             return (len(now), now.pop())[0]
     """
-    assert max(rewards(load("import asyncio\nif 1:" + code, workers=2).grade(group(*"abcdefgh"), 0))) <= 2
+    assert max(rewards(load(HEAD + textwrap.dedent(code), workers=2).grade(group(*"abcdefgh"), 0))) <= 2
 
 
 def test_plain_calls_run_at_once_each_on_a_main_thread(load):
@@ -106,9 +107,12 @@ def f(completion):
 
 
 def test_a_plain_call_that_hangs_costs_no_other_workers_call(load):
-    code = (
-        "def f(completion):\n  open('calls', 'a').write(completion)\n  time.sleep(99 * (completion == 'x'))\n  return 1"
-    )
+    code = """
+def f(completion):
+    open("calls", "a").write(completion)
+    time.sleep(99 * (completion == "x"))
+    return 1
+"""
     graded = load(HEAD + code, workers=3, timeout=1.5).grade(group(*"axbcd"), 0)
     assert rewards(graded) == [1, None, 1, 1, 1]
     assert sorted(Path("calls").read_text()) == [*"abcdx"]
