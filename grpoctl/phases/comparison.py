@@ -19,8 +19,16 @@ from ..registry.runs import TRAINING_KINDS, Run, all_runs, find_run, get_run
 from ..reporting.differences import ALPHA, paired, tasks_needed
 from ..reporting.result_plots import comparison
 from ..reporting.slices import slices
-from ..reporting.statistics import pass_chances, summarise, task_means
-from .conditions import changed_tasks, cut_short, differences, policy_of, reward_conditions, sampling_conditions
+from ..reporting.statistics import paired_means, pass_chances, summarise
+from .conditions import (
+    changed_tasks,
+    cut_short,
+    differences,
+    policy_of,
+    reward_conditions,
+    sampling_conditions,
+    success_rule,
+)
 from .configuration import ENVIRONMENT, Asked, configure
 from .evaluation import run_eval
 from .lifecycle import begin, carry_on
@@ -153,15 +161,19 @@ def _same_conditions(side: Side) -> Layer:
 
 def _compared(home: Home, a: Side, b: Side, metric: str, force: bool, comparisons: int = 1) -> Result:
     conditions = [reward_conditions(side.run) | sampling_conditions(side.run) for side in (a, b)]
-    means_a, means_b = task_means(a.episodes, metric), task_means(b.episodes, metric)
+    means_a, means_b = paired_means(a.episodes, b.episodes, metric)
     if not (shared := means_a.keys() & means_b.keys()):
         raise UsageError(f"{a.label} and {b.label} share no scored task. Play both with the same --split and --seeds.")
     tasks = ([episode.task for episode in side.episodes] for side in (a, b))
-    different = "; ".join(filter(None, [differences(*conditions), changed_tasks(*tasks)]))
+    rules = differences(*({"--success": success_rule(side.run)} for side in (a, b)))
+    of_success = metric == "success" or metric.startswith("pass@")
+    different = "; ".join(filter(None, [differences(*conditions), of_success and rules, changed_tasks(*tasks)]))
     if different and not force:
         raise UsageError(
             f"{a.label} and {b.label} were not played alike: {different}.\nTo compare anyway, pass --force."
         )
+    if rules and not of_success:
+        log.warning(f"The success rates of {a.label} and {b.label} do not compare: {rules}.")
     name = f"compare-{content_id(a.label, a.run.name, b.label, metric)[:8]}.png"
     plot = store_plot(
         home, b.run.name, name, comparison(a.label, b.label, metric, means_a, means_b, (a.episodes, b.episodes))
@@ -170,7 +182,7 @@ def _compared(home: Home, a: Side, b: Side, metric: str, force: bool, comparison
         **asdict(paired(means_a, means_b)),
         "metric": metric,
         "tasks_needed": tasks_needed(means_a, means_b, ALPHA / comparisons),
-        "pass_at_k": _pass_at_k(a, b),
+        "pass_at_k": [] if rules and not force else _pass_at_k(a, b),
         "a": _described(a, shared),
         "b": _described(b, shared),
         **_by_slice(a, means_a, means_b),
@@ -183,7 +195,7 @@ def _compared(home: Home, a: Side, b: Side, metric: str, force: bool, comparison
 
 
 def _pass_at_k(a: Side, b: Side) -> list[Result]:
-    """For k = 1, 2, 4, ..., each over the tasks that have k scored episodes on both sides."""
+    """For k = 1, 2, 4, ..., each over the tasks that have k episodes without an error on both sides."""
     rows: list[Result] = []
     for power in count():
         chances = [pass_chances(side.episodes, 2**power) for side in (a, b)]

@@ -14,6 +14,7 @@ from ..inputs.plugins import parse_reward
 from ..registry.home import Home, to_json
 from ..registry.runs import TRAINING_KINDS, Run
 from ..rollout.endpoint import api_model
+from ..rollout.success import Threshold
 from .references import played_in
 
 Conditions = dict[str, object]
@@ -59,6 +60,11 @@ def reward_conditions(run: Run) -> Conditions:
         **{name: value[:8] for name, value in hashes.items() if "reward" in name},
         **{key: _code(target, hashes.get(key)) for key, target in code.items()},
     }
+
+
+def success_rule(run: Run) -> str:
+    rule = run.settings["reward"].get("success")
+    return str(Threshold.parse(rule)) if rule else "unset"
 
 
 def sampling_conditions(run: Run) -> Conditions:

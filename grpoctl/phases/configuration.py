@@ -16,6 +16,7 @@ from ..inputs.config import DEFAULT_CONFIG, read_config, read_recipe
 from ..inputs.plugins import absolute, find_env, parse_reward
 from ..registry.home import Home
 from ..registry.runs import TRAINING_KINDS, Run, all_runs
+from ..rollout.success import carried_over
 from .references import Reference, resolve
 from .remote import settled_judge
 from .sampling import settled_sampler
@@ -179,6 +180,9 @@ def _merge(*layers: Layer) -> Layer:
         if layer.get("reward.functions", merged.get("reward.functions")) != merged.get("reward.functions"):
             names = [f"reward.args.{parse_reward(spec).name}" for spec in layer["reward.functions"]]
             merged = without(merged, "reward.args") | within(merged, *names)
+            if (rule := merged.get("reward.success")) and "reward.success" not in layer:
+                before = merged.get("reward.functions", [])
+                merged["reward.success"] = carried_over(rule, before, layer["reward.functions"])
         for rivals in RIVALS:
             if any(layer.get(key) not in (None, [], merged.get(key)) for key in rivals):
                 merged = without(merged, *(key for key in rivals if key != "model.name"))

@@ -8,9 +8,14 @@ from ..core.layers import Layer, build, changed, flatten, within, without
 from ..core.settings import Settings
 from ..inputs.plugins import absolute, parse_reward
 from ..registry.runs import TRAINING_KINDS, Run
+from ..rollout.judge import SCORE
+from ..rollout.success import carried_over
 from .remote import settled_judge
 
-GRADING = ("reward.functions", "reward.args", "reward.timeout", "judge", "api", "sandbox", "rollout.retries")
+GRADING = (
+    *("reward.functions", "reward.args", "reward.timeout", "reward.workers", "reward.success"),
+    *("judge", "api", "sandbox", "rollout.retries"),
+)
 
 
 def rescore_settings(source: Run, asked: Mapping[str, Any]) -> Settings:
@@ -24,8 +29,15 @@ def rescore_settings(source: Run, asked: Mapping[str, Any]) -> Settings:
         arguments = within(kept, *(f"reward.args.{parse_reward(spec).name}" for spec in specs))
         kept = without(kept, "reward.functions", "reward.args", "judge") | arguments
         given["reward.functions"] = list(map(_from_any_folder, specs))
+        if kept.get("reward.success") and "reward.success" not in given:
+            before = _graders(flatten(source.settings))
+            kept["reward.success"] = carried_over(kept["reward.success"], before, _graders(given))
     settings = build(kept | given | {"model.device": "cpu"} | _weights(source))
     return changed(settings, settled_judge(settings))
+
+
+def _graders(layer: Layer) -> list[str]:
+    return [*layer["reward.functions"], *([SCORE] if layer.get("judge.model") else [])]
 
 
 def _from_any_folder(spec: str) -> str:

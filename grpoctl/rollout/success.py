@@ -1,6 +1,7 @@
 """What counts as success: the user's `--success`, else the environment's word, else every function giving 1."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -32,6 +33,9 @@ class Threshold:
             )
         return cls(name.strip(), least)
 
+    def __str__(self) -> str:
+        return f"{self.name}>={self.least:.12g}"
+
     def applied(self, episode: Episode) -> Episode:
         """An episode without that part gets no verdict, which is a failure beside those that have one."""
         value = episode.reward if self.name == "reward" else episode.parts.get(self.name)
@@ -40,10 +44,13 @@ class Threshold:
         return replace(episode, success=value >= self.least or math.isclose(value, self.least))
 
 
-def outdated(rule: str | None, before: Sequence[str], after: Sequence[str]) -> bool:
-    """Whether a rule is about a total, or a function, that other reward functions have replaced."""
+def carried_over(rule: str, before: Sequence[str], after: Sequence[str]) -> str | None:
+    """The rule, once other functions are named. None if it was about the old total, or a function now gone."""
     old, new = ({parse_reward(spec).name for spec in specs} for specs in (before, after))
-    return bool(rule) and list(before) != list(after) and Threshold.parse(rule or "").name in {"reward", *(old - new)}
+    if not before or list(before) == list(after) or Threshold.parse(rule).name not in {"reward", *(old - new)}:
+        return rule
+    warnings.warn(f"The rule for success, {rule}, was for other rewards. To keep it, give --success.", stacklevel=1)
+    return None
 
 
 def paying(settings: RewardSettings) -> list[RewardSpec]:

@@ -1,6 +1,7 @@
 """Success is claimed only where it means something, and `--success` says what it is."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -47,7 +48,7 @@ def rows(write):
 
 
 def rewarded(names):
-    return [word for name in names.split() for word in ("--reward", name if name == "length" else f"r.py:{name}")]
+    return [word for name in names.split() for word in ("--reward", f"r.py:{name}")]
 
 
 def collect(cli, *options):
@@ -108,6 +109,35 @@ def test_a_bad_rule_is_refused_before_weights_load(cli, rows, tiny_model, monkey
     assert cli.json("runs") == []
 
 
+@pytest.mark.parametrize(("rule", "rate"), [("judge>=0.5", 1), ("reward>=2.5", 0.75), ("before_judge>=2.5", 0)])
+def test_a_rule_comes_after_the_judge(cli, rows, server, rule, rate):
+    server.answer = lambda _: json.dumps({"scores": [{"id": "attempt-1", "score": 0.5}]})
+    judged = ["--judge", "wise", "--set", "judge.combine=add", "--success", rule]
+    assert collect(cli, *rows, *rewarded("correct"), *judged)[0]["success_rate"] == rate
+
+
+def test_rescore_takes_a_rule_and_passes_it_on_while_its_function_stays(cli, rows):
+    collect(cli, *rows, *rewarded("correct tidy"))
+    assert "mean 'correct'" in cli("rescore", "c", "--success", "corect>=2", status=2).stderr
+    assert cli.json("rescore", "c", "--success", "correct>=2", "--name", "ruled")["success_rate"] == 0.75
+    assert cli.json("rescore", "ruled", *rewarded("correct"))["success_rate"] == 0.75
+    assert cli.json("rescore", "ruled", *rewarded("stars"), "--name", "stars")["success_rate"] is None
+    assert "success" not in cli.json("show", "stars")["metrics"]
+
+
+def test_compare_does_not_set_one_rules_successes_against_anothers(cli, rows):
+    collect(cli, *rows, *rewarded("share"))
+    cli("rescore", "c", "--success", "share>=0", "--name", "lax")
+    assert "--success is" in cli("compare", "c", "lax", "--metric", "success", status=2).stderr
+    assert cli.json("compare", "c", "lax")["pass_at_k"] == []
+
+
+def test_a_rule_does_not_outlive_the_rewards_that_it_was_about(cli, rows, write):
+    write("grpoctl.toml", '[reward]\nfunctions = ["r.py:stars"]\nsuccess = "reward>=10"')
+    result, said, _ = collect(cli, *rows, *rewarded("passes"))
+    assert (result["success_rate"], "was for other rewards" in said) == (0.75, True)
+
+
 def test_check_does_not_take_the_worst_of_ten_stars_for_success(cli, rows, tiny_model):
     options = [*rows, *rewarded("stars"), "--model", tiny_model, "--split", "train", "--holdout", 0, "--tasks", 8]
     assert cli.json("check", *options)["policies"]["noop"]["successes"] == 0
@@ -159,6 +189,11 @@ def test_a_function_that_gives_none_when_wrong_does_not_solve_anything(cli, trai
     shown = cli.json("show", "t")
     assert {"unscored", "val/unscored", "test/unscored"} <= shown["metrics"].keys()
     assert shown["findings"][0]["name"] == "unscored episodes"
+    cli("export", "t", "--out", "out")
+    card, test = Path("out/README.md").read_text(), shown["result"]["test"]
+    assert f"| unscored: no reward applied | {test['unscored']} | {test['unscored']} |" in card
+    assert f"| success, of all episodes | {test['scored'] / test['episodes']:.0%} |" in card
+    assert 0 < test["unscored"] < test["episodes"]
 
 
 def test_a_run_with_an_unscored_episode_in_its_past_is_not_called_solved(train):
