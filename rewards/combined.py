@@ -1,5 +1,8 @@
 """A weighted mean of the rules that need no reference answer."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from pydantic import NonNegativeFloat
 from pydantic.dataclasses import dataclass
 
@@ -29,6 +32,14 @@ class Combined(Rule):
     def __post_init__(self) -> None:
         if not self._weights():
             raise ValueError("every weight is 0")
+
+    @property
+    def checked_columns(self) -> list[str]:
+        return [column for name in self._weights() for column in _RULES[name].checked_columns]
+
+    def check_row(self, row: Mapping[str, Any]) -> None:
+        for name in self._weights():
+            _RULES[name].check_row(row)
 
     def score(self, reply: Reply) -> float:
         weights = self._weights()

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import jsonschema
@@ -44,6 +45,14 @@ class JsonSchema(Rule):
         if self.schema is not None:
             _validator(self.schema)
 
+    @property
+    def checked_columns(self) -> list[str]:
+        return ["schema"] if self.schema is None else []
+
+    def check_row(self, row: Mapping[str, Any]) -> None:
+        if row.get("schema") is not None:
+            _validator(row["schema"])
+
     def score(self, reply: Reply) -> float:
         schemas = (self.schema, reply.row.get("schema"), {"type": "object", "minProperties": 1})
         validator = _validator(next(schema for schema in schemas if schema is not None))
@@ -75,6 +84,16 @@ class ThinkFormat(Rule):
 @dataclass(frozen=True, config=OPTIONS)
 class ToolCall(Rule):
     max_calls: PositiveInt = 1
+
+    @property
+    def checked_columns(self) -> list[str]:
+        return ["tools"]
+
+    def check_row(self, row: Mapping[str, Any]) -> None:
+        try:
+            _tools(row.get("tools"))
+        except (AttributeError, KeyError, TypeError, json.JSONDecodeError) as error:
+            raise ValueError(f"the tools {row['tools']!r:.60} are not a list of schemas with names") from error
 
     def score(self, reply: Reply) -> float:
         tools = _tools(reply.row.get("tools"))

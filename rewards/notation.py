@@ -24,10 +24,10 @@ _TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|mathrm|mbox) ?\{((?:[^{}]|\{[
 _UNIT_LETTER = "[mgshlLNJVWACFK]"
 _UNIT = re.compile(
     rf"""(?:
-        (?<=[\d}})%])\ ?(?:[ckm]m|[km]g|m[lLis]|ft|in|lbs?|oz|hrs?|min|yd|sq|st|nd|rd|th|k?Hz|k[JNW])
+        (?<=[\d}})%])\ ?(?:[ckm]m|[km]gs?|m[lLis]|ft|in|lbs?|oz|hrs?|min|yd|sq|st|nd|rd|th|k?Hz|k[JNW])
         | (?:\ an?\ |[ /-])(?P<word>[^\W\d_]{{3,}})
         | (?<=\d)\ {_UNIT_LETTER}
-    )\b(?:[ ./'-]*[^\W\d_]+\b|\ ?\^\{{?-?[123]\}}?)*\.?$""",
+    )\b(?:[ ./'&-]*[^\W\d_]+\b|\ ?\^\{{?-?[123]\}}?)*\.?$""",
     re.VERBOSE,
 )
 _NOT_UNITS = re.compile(rf"^\W*(?:{ARITHMETIC}|{FUNCTIONS}|times pi)\b|\b(?:or|half|not|wrong)\b")
@@ -77,7 +77,7 @@ def _numerals(text: str) -> str:
     grouped = rf"(?<![\d.,_^])[1-9]\d{{0,2}}({separator})\d{{3}}(?:\1\d{{3}})*(?!,?\d)"
     text = re.sub(grouped, lambda found: found[0].replace(found[1], ""), text)
     text = re.sub(r"(?<![\w.^/])(\d+) (?:and )?(\d+)/(\d+)", r"\1\\frac{\2}{\3}", text)
-    text = re.sub(r"(\d*)\.(\d*)\\overline\{(\d+)\}", _repeating, text)
+    text = re.sub(r"(\d*)\.(\d*)\\overline\{(\d+)\}(?!\d)", _repeating, text)
     text = re.sub(rf"(?<=[\d}})]) ({'|'.join(_SCALES)})\b", lambda found: rf"\times10^{{{_SCALES[found[1]]}}}", text)
     text = re.sub(r"(?<![\d.])(?![2-9]e[-+]\d\b)(\d*\.?\d+)[eE]\+?(-?\d+)", r"(\1\\times10^{\2})", text)
     return re.sub(r"(\d*)\.(\d+) ?(?:\\times|\\cdot|\*) ?10\^(?:\{ ?(-?\d+) ?\}|(-?\d+))", _without_float, text)

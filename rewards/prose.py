@@ -16,7 +16,7 @@ _LAYOUT = re.compile(
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
 _SENTENCE_END = re.compile(rf"(?:(?<!:)(?<!:\*\*)\n|(?<=[.?]) |(?<=\D!) |(?<=\.\*\*) )(?![(*]*{OR})", re.IGNORECASE)
-_WORD = re.compile(rf"[-(*\"{{]*(?!{FUNCTIONS}\b)(?:[^\W\d_]{{2,}}|[aI]|I'\w+)(?:['\u2019/-][^\W\d_]+)*[.,:;!?)*\"]*")
+_WORD = re.compile(rf"[-(*\"{{]*(?!{FUNCTIONS}\b)(?:[^\W\d_]{{2,}}|[aI]|I'\w+)(?:['\u2019/&-][^\W\d_]+)*[.,:;!?)*\"]*")
 _UNSPACED = re.compile(r"(?:(?![百千万亿])[\u3001-\u9fff\uac00-\ud7af\uff01\uff0c\uff1a])+")
 _EQUALS = re.compile(r"(?<![<>!])(?<!\\not)=|\\approx|≈")
 _ASIDE = re.compile(rf" \((?!{OR})(?=[^()]*(?:\b[a-z]{{3}}|=))[^()]*\)")
@@ -74,7 +74,10 @@ def stated(sentence: str, earlier: Sequence[str] = ()) -> list[str]:
         return values
     if len(bold := [v for part in re.findall(r"\*\*(.+?)\*\*", result) for v in _values(part)]) == 1:
         return bold
-    return _last_result(values, [each for each in [*earlier[-50:], sentence] if len(each) <= MAX_CHARACTERS])
+    if work and re.search(r"\d.*\b(?:so|then|thus|and|but|leaving|giving)\b.*\d", result):
+        return values
+    before = [each for each in earlier[-50:] if len(each) <= MAX_CHARACTERS]
+    return _last_result(values, [*before, f"{' '.join(work)} = {values[0]}"] if work else before)
 
 
 def _alternatives(sentence: str) -> list[str]:
@@ -92,11 +95,11 @@ def other_unit(before: str, after: str) -> bool:
     return bool(first and second and first[1] != second[1])
 
 
-def _last_result(values: list[str], sentences: list[str]) -> list[str]:
+def _last_result(values: list[str], earlier: list[str]) -> list[str]:
     """In "So she eats 7 dozen in 4 weeks": the one just worked out, if the others only repeat earlier numbers."""
-    equations = [sides[-1] for sentence in sentences if len(sides := _EQUALS.split(sentence)) > 1]
+    equations = [sides[-1] for sentence in earlier if len(sides := _EQUALS.split(sentence)) > 1]
     result = [as_latex(value) for value in _values(equations[-1])[:1]] if equations else []
-    known = {*result, *re.findall(r"\d+(?:\.\d+)?", " ".join(sentences[:-1]).replace(",", ""))}
+    known = {*result, *re.findall(r"\d+(?:\.\d+)?", " ".join(earlier).replace(",", ""))}
     said = {as_latex(value) for value in values}
     return result if result and result[0] in said and said <= known else values
 

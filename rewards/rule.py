@@ -42,6 +42,14 @@ class Rule:
             )
         return scores
 
+    @property
+    def checked_columns(self) -> list[str]:
+        """Those that `check_row` is given."""
+        return []
+
+    def check_row(self, row: Mapping[str, Any]) -> None:
+        """Raise ValueError for a row against which no reply could be scored. It runs before any weights load."""
+
     def score(self, reply: Reply) -> float | None:
         raise NotImplementedError
 

@@ -32,7 +32,7 @@ def run_rescore(session: Session) -> Result:
     stored = EpisodeStore(session.home, source.name)
     session.pin(f"the episodes of {source.name}", [stored.count(), source.result])
     session.world.require_reward()
-    session.world.playable([task for split in SPLITS for task in stored.tasks(split)], None)
+    session.world.playable([task for split in SPLITS for task in stored.tasks(split)], None, stored=True)
     rescorer = Rescorer(session, source)
     check_success_name(session.settings, rescorer.samples())
     for (step, split), places in groupby(stored.places(), lambda place: place[:2]):

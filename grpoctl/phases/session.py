@@ -152,10 +152,12 @@ class Session:
     def playable(self, split: Split, tasks: Sequence[Task]) -> list[Task]:
         """The tasks that can be played, which must be the same ones whenever the run is resumed."""
         self.world.require_reward()
-        tasks = self.world.playable(tasks, None if self.settings.rollout.policy else self.chat)
+        what = f"the {split} tasks"
+        stored = what in self.run.provenance.get("pins", {})
+        tasks = self.world.playable(tasks, None if self.settings.rollout.policy else self.chat, stored)
         if tasks and not self.episodes.count():
             self._check_success(tasks[0])
-        self.pin(f"the {split} tasks", [(task.id, dict(task.data)) for task in tasks])
+        self.pin(what, [(task.id, dict(task.data)) for task in tasks])
         return tasks
 
     def load(self, folder: Path | None, trainable: bool = False) -> "Policy":

@@ -74,10 +74,15 @@ class World:
             prompts = (p and with_system(list(map(Message.of, p)), self._system) for p in map(env.prompt, tasks))
             return [prompt and with_tools(prompt, env.tools) for prompt in prompts]
 
-    def playable(self, tasks: Sequence[Task], chat: "Chat | None") -> list[Task]:
-        """Check that the rewards can grade the tasks, and leave out those whose prompt fills the context."""
+    def playable(self, tasks: Sequence[Task], chat: "Chat | None", stored: bool = False) -> list[Task]:
+        """Check that the rewards can grade the tasks, and leave out those whose prompt fills the context.
+
+        Tasks that a run has `stored` can no longer be mended, so a bad reference fails only its own episodes.
+        """
         for grader in filter(None, (self.rewards, self.judge)):
             grader.check(self._whole_file(tasks))
+        if self.rewards and not stored:
+            self.rewards.check_rows(tasks)
         if chat is None:
             return list(tasks)
         pairs = list(zip(tasks, self.prompts(tasks), strict=True))

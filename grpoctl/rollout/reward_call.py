@@ -37,6 +37,8 @@ class Needs:
     any_column: bool
     is_async: bool = False
     verl: bool = False
+    checked: list[str] = field(default_factory=list)
+    """The columns that its `check_row` reads."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,9 @@ class RewardCall:
         columns = [p for name, p in self.parameters.items() if name not in given]
         required = [p.name for p in columns if p.default is p.empty]
         optional = [p.name for p in columns if p.default is not p.empty]
-        return Needs(single, [*required, *getattr(self.function, "required_columns", ())], optional, self.any_keyword)
+        required += getattr(self.function, "required_columns", ())
+        checked = list(getattr(self.function, "checked_columns", ()))
+        return Needs(single, required, optional, self.any_keyword, checked=checked)
 
     def _verl_needs(self) -> Needs:
         """As in verl, no column takes the place of an option's default."""
@@ -100,6 +104,18 @@ class RewardCall:
         log = _Log(len(request.completions))
         result = self._begin(request, log)
         return self._scores(runner.run(_wait(result)) if inspect.isawaitable(result) else result, log)
+
+    def faults(self, rows: Sequence[Mapping[str, Any]]) -> list[str | None]:
+        """Why the function's `check_row` refuses each row, if it does."""
+
+        def fault(row: Mapping[str, Any]) -> str | None:
+            try:
+                self.function.check_row(row)  # type: ignore[attr-defined]
+            except Exception as error:
+                return _reason(error)
+            return None
+
+        return list(map(fault, rows))
 
     async def awaited(self, request: Request) -> list[Score]:
         log = _Log(len(request.completions))

@@ -18,6 +18,7 @@ from .reward_arguments import column_for, completion_of, prompt_of, verl_columns
 from .reward_call import SUPPLIED, VERL, Request, Score
 from .reward_pool import RewardPool
 from .reward_process import Launcher
+from .reward_rows import refuse_unreadable
 from .reward_waits import Waits
 from .reward_worker import CallFailed, CallTimedOut
 from .scores import with_scores
@@ -71,6 +72,12 @@ class RewardFunctions:
                         "reward at one with --reward-arg NAME.column=COLUMN."
                     )
         self._columns |= frozenset(first)
+
+    def check_rows(self, tasks: Sequence[Task]) -> None:
+        """After `check`: refuse tasks whose reference or schema a function cannot read."""
+        for name, needs in self._needs.items():
+            if needs.checked:
+                refuse_unreadable(self._pools[name].first, name, needs, tasks)
 
     def grade(
         self, episodes: Sequence[Episode], retries: int, max_steps: int = 0, steps_per_epoch: float | None = None

@@ -61,6 +61,9 @@ class _Server:
         if "load" in message:
             channel.send(self._load(**message["load"]))
             return
+        if "check" in message:
+            channel.send({"faults": self._calls[message["check"]].faults(message["rows"])})
+            return
         request = Request(**message["call"])
         if (call := self._calls[request.name]).needs.is_async:
             task = self._runner.get_loop().create_task(_answer_later(call, request, channel))
