@@ -65,6 +65,7 @@ def _known_prompt(
     found = [column for column in PROMPT_COLUMNS if column in filled]
     found = found or [column for column in PROMPT_COLUMNS if root_of(column, layout.columns)]
     if not found and kind == "dpo":
+        _require_shared_prompt(layout, rows[:_SAMPLE], answer or "chosen", name)
         return layout
     if not found:
         raise UsageError(
@@ -100,6 +101,21 @@ def _known_prompt(
     if parts[1:]:
         return replace(layout, prompt=("\n\n".join(f"{{{part}}}" for part in parts),), template=True)
     return replace(layout, prompt=(best,))
+
+
+def _require_shared_prompt(layout: Layout, rows: Sequence[Row], chosen: str, name: str) -> None:
+    """Pairs of texts, with no column known as a prompt, are whole examples or else bare replies."""
+    pairs = [(cell(row.data, chosen), cell(row.data, "rejected")) for row in rows]
+    if not all(isinstance(side, str) and not is_chat(side) for pair in pairs for side in pair):
+        return
+    others = [column for column in layout.columns if column.lower() not in (chosen.lower(), "rejected")]
+    texts = [column for column in others if any(" " in as_text(cell(row.data, column)) for row in rows)]
+    rivals = [column for column in texts if not _within(column, chosen, rows)]
+    if rivals or any(one.split()[:1] != other.split()[:1] for one, other in pairs):
+        raise UsageError(
+            f"{name}: no prompt among its columns ({', '.join(layout.columns):.200}). Name it with --prompt "
+            f"{shlex.quote(rivals[0]) if rivals else 'COLUMN'}, or learn the two texts whole with --prompt ''"
+        )
 
 
 def _competes(rival: str, best: str, rows: Sequence[Row], filled: set[str]) -> bool:

@@ -31,6 +31,7 @@ from .conditions import (
 )
 from .configuration import ENVIRONMENT, Asked, configure
 from .evaluation import run_eval
+from .layouts import to_build_on
 from .lifecycle import begin, carry_on
 from .provenance import input_hashes
 from .references import played_in, resolve
@@ -151,7 +152,7 @@ def _evaluated(home: Home, ref: str, like: Side | None, on_progress: OnProgress 
 
 def _same_conditions(side: Side) -> Layer:
     settings = build(flatten(side.run.settings))
-    layer = within(flatten(side.run.given_settings), "run.seed", *ENVIRONMENT, "rollout", "eval")
+    layer = within(to_build_on(side.run), "run.seed", *ENVIRONMENT, "rollout", "eval")
     if side.run.played_as == "collect":
         layer["eval.temperature"] = settings.rollout.temperature
         layer |= {"eval.num_generations": settings.rollout.num_generations, "eval.passes": 1}

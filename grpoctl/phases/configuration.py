@@ -17,6 +17,7 @@ from ..inputs.plugins import absolute, find_env, parse_reward
 from ..registry.home import Home
 from ..registry.runs import TRAINING_KINDS, Run, all_runs
 from ..rollout.success import carried_over
+from .layouts import to_build_on
 from .references import Reference, resolve
 from .remote import settled_judge
 from .sampling import settled_sampler
@@ -107,7 +108,9 @@ def configure(
     for key, flag in {"data.path": "--data", "data.eval_path": "--eval-data"}.items():
         if chosen.get(key) and not env_class.reads_data:
             raise UsageError(f"{chosen['env.name']} does not read {flag}. Your own class does with reads_data = True.")
-    chosen = _with_paths(_with_columns(chosen, kind, env_class), env_class)
+    chosen = _with_columns(chosen, kind, env_class)
+    if not asked.whole_environment:  # A stored path stays as it is, so that the two runs' arguments are the same.
+        chosen |= _absolute_paths(within(chosen, *given), env_class)
     device = device_for(chosen.get("model.device", "auto"))
     below = flatten(env_class.defaults) | (flatten(env_class.cpu_defaults) if device == "cpu" else {})
     below = without(below, "train") if kind in WARM_STARTS else below  # An environment's rate and length are GRPO's.
@@ -147,13 +150,13 @@ def _normalised(layer: Layer) -> Layer:
 
 
 def _with_columns(layer: Layer, kind: str, env_class: type[Env]) -> Layer:
-    """Refuse a choice of columns that nothing would read. Where a run's only file holds examples, it is for those."""
+    """Refuse a choice of columns that nothing would read. Where a warm start has one file, it is for that one."""
     layer = dict(layer)
     for name in ("prompt", "answer"):
         if kind in WARM_STARTS and layer.get("warm_start.data") and not layer.get("data.path"):
             layer.setdefault(f"warm_start.{name}", layer.pop(f"data.{name}", None))
         elif kind in WARM_STARTS and layer.get(f"warm_start.{name}") and not layer.get("warm_start.data"):
-            raise UsageError(f"--{name} names columns of --data FILE, and {kind} was given no file. Leave it out.")
+            layer[f"data.{name}"] = layer.pop(f"warm_start.{name}")
     for key, flag in zip(COLUMNS, ("--prompt", "--answer", COLUMNS[2]), strict=True):
         if layer.get(key) and not (layer.get("data.path") and env_class.reads_columns):
             raise UsageError(
@@ -163,11 +166,11 @@ def _with_columns(layer: Layer, kind: str, env_class: type[Env]) -> Layer:
     return layer
 
 
-def _with_paths(layer: Layer, env_class: type[Env]) -> Layer:
+def _absolute_paths(layer: Layer, env_class: type[Env]) -> Layer:
     """A URL, or a name that is no path, stays as it is."""
     given = {key: layer.get(key) for key in (f"env.args.{name}" for name in env_class.path_arguments)}
     paths = {key: Path(value).expanduser() for key, value in given.items() if value and isinstance(value, str)}
-    return layer | {key: str(path.resolve()) for key, path in paths.items() if path.exists()}
+    return {key: str(path.resolve()) for key, path in paths.items() if path.exists()}
 
 
 def _merge(*layers: Layer) -> Layer:
@@ -197,7 +200,7 @@ def _reads_files(layer: Layer) -> bool:
 def _inherited(run: Run | None, kind: str) -> Layer:
     if run is None:
         return {}
-    layer = without(flatten(run.given_settings), *NEVER_INHERITED, *MACHINERY, "run.report_to", "warm_start")
+    layer = without(to_build_on(run), *NEVER_INHERITED, *MACHINERY, "run.report_to", "warm_start")
     if not has_tasks(run.settings):
         layer = without(layer, *ENVIRONMENT, "rollout", "eval") | within(layer, *PROMPTING)
     if run.kind in WARM_STARTS:  # These describe how its examples were collected, perhaps one to a task.

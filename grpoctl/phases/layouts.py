@@ -1,10 +1,11 @@
 """The columns that a run uses: saying them, and keeping those of a run that 0.1.0 began."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from ..core.errors import UsageError
-from ..core.layers import Layer, changed
+from ..core.layers import Layer, build, changed, flatten
 from ..core.messages import PREFILL
 from ..core.progress import log
 from ..core.settings import DataSettings, Settings, WarmStartSettings
@@ -14,6 +15,7 @@ from ..inputs.known_layouts import choose_layout
 from ..inputs.plugins import find_env
 from ..inputs.rows import Row, read_rows
 from ..inputs.tasks import prompt_of, read_tasks
+from ..registry.runs import Run
 
 PROMPTS_OF_0_1 = {"tasks": ("prompt", "text", "question", "messages"), "sft": ("messages", "text"), "dpo": ("prompt",)}
 
@@ -48,18 +50,19 @@ def _prompt_and_answer(layout: Layout, first: Row, kind: str, continued: bool) -
     return f"prompt from {shown}; {'answer from its last reply' if answered else 'no answer column'}"
 
 
+def to_build_on(run: Run) -> Layer:
+    """A run's settings for another to inherit. One of 0.1.0 hands on the columns that it read, unless it misread."""
+    layer = flatten(run.given_settings)
+    if "columns" not in run.provenance:
+        with suppress(UsageError):
+            layer |= _task_columns(run.name, build(layer))
+    return layer
+
+
 def columns_begun_with(name: str, settings: Settings, kind: str) -> Settings:
     """The settings under which a run of 0.1.0, which had no choice of columns, reads the ones that it did then."""
-    layer: Layer = {}
     try:
-        if kind != "rescore" and settings.data.path and find_env(settings.env.name).reads_columns:
-            paths = [path for path in (settings.data.eval_path, settings.data.path) if path]
-            for path in paths:
-                layer |= _kept(name, path, "tasks", "data")
-            for path in paths:
-                for task in read_tasks(path, changed(settings, layer).data):
-                    if prompt_of(task) != prompt_of(replace(task, data={"prompt": task.data["prompt"]})):
-                        raise UsageError(f"The model was never given the column {min(carried_by(task.data))}.")
+        layer = {} if kind == "rescore" else _task_columns(name, settings)
         if kind in ("sft", "dpo") and settings.warm_start.data:
             layer |= _kept(name, settings.warm_start.data, kind, "warm_start")
             from .warm_start_rows import from_file  # It brings in torch.
@@ -77,6 +80,18 @@ def misread(name: str, reason: str) -> UsageError:
     )
 
 
+def _task_columns(name: str, settings: Settings) -> Layer:
+    if not (settings.data.path and find_env(settings.env.name).reads_columns):
+        return {}
+    paths = [path for path in (settings.data.eval_path, settings.data.path) if path]
+    layer = {key: value for path in paths for key, value in _kept(name, path, "tasks", "data").items()}
+    for path in paths:
+        for task in read_tasks(path, changed(settings, layer).data):
+            if prompt_of(task) != prompt_of(replace(task, data={"prompt": task.data["prompt"]})):
+                raise UsageError(f"The model was never given the column {min(carried_by(task.data))}.")
+    return layer
+
+
 def _kept(name: str, path: str, kind: str, section: str) -> Layer:
     rows = read_rows(path)
     columns = {key.lower() for row in rows for key in row.data}
@@ -90,9 +105,10 @@ def _kept(name: str, path: str, kind: str, section: str) -> Layer:
     try:
         now = choose_layout(rows, path, kind=kind)
     except UsageError as doubt:
-        log.warning(f"{name} goes on with the columns that it began with, which may be a misreading. {doubt}")
+        log.warning(f"Keeping the columns that {name} began with, which may be a misreading. {doubt}")
         now = choose_layout(rows, path, then, "", kind)
         layer[f"{section}.prompt"] = then
     if kind == "tasks" and then not in now.shown:
         raise UsageError(f"It took {then} for the prompt, in place of {' and '.join(now.shown)}.")
-    return layer if then in now.prompt else layer | {f"{section}.prompt": then}
+    # Where a pair's prompt was left out, its examples now differ from the stored ones.
+    return layer if then in now.prompt or not then else layer | {f"{section}.prompt": then}

@@ -75,10 +75,7 @@ def _pair(row: Data, layout: Layout) -> Sequence[Side]:
     columns = (layout.answer or "chosen", "rejected")
     chosen, rejected = (_reply(row, column) for column in columns)
     if not (layout.prompt or any(is_chat(cell(row, column)) for column in columns)):
-        texts = [_document(cell(row, column)) for column in columns]
-        if texts[0].lstrip()[0] != texts[1].lstrip()[0]:
-            raise UsageError("there is no prompt, and the two sides share no start. Name it with --prompt COLUMN.")
-        return texts
+        return [_document(cell(row, column)) for column in columns]
     if layout.prompt and all(side[0].role == "assistant" for side in (chosen, rejected)):
         return [(_prompt(row, layout), side) for side in (chosen, rejected)]
     shared = 0  # Each side is a whole chat, and the prompt is what they begin with.

@@ -68,8 +68,8 @@ class RewardFunctions:
                 if column_for(argument, first) is None and not (needs.verl and argument in VERL):
                     raise UsageError(
                         f"The reward {name} needs {argument!r}, which is no column of the tasks "
-                        f"(they have: {', '.join(sorted(first)) or 'none'}). Rename a column, or point a built-in "
-                        "reward at one with --reward-arg NAME.column=COLUMN."
+                        f"(they have: {', '.join(sorted(first)) or 'none'}). Name a file's `answer` with --answer, "
+                        "rename a column, or point a built-in reward at one with --reward-arg NAME.column=COLUMN."
                     )
         self._columns |= frozenset(first)
 

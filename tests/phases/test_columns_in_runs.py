@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 from warm_starts import save_rows
 
+from grpoctl import UsageError
 from grpoctl.core.layers import build
 from grpoctl.phases.configuration import Asked, configure
 from grpoctl.phases.warm_start_rows import from_file
@@ -96,6 +97,20 @@ def test_warm_starts_take_the_same_columns(home):
     assert learnt("dpo", [pair], "b.jsonl") == [["Be brief.\n\nBe kind.", "Q", reply] for reply in "AB"]
 
 
+@pytest.mark.parametrize(
+    ("kind", "row", "option"),
+    [
+        ("dpo", {"query": "Six sevens?", "chosen": "It is 42", "rejected": "It is 41"}, "--prompt query"),
+        ("dpo", {"chosen": "42", "rejected": "41"}, "--prompt ''"),
+        ("sft", {"text": "Six sevens?", "response": "42"}, "--answer response"),
+        ("sft", {"prompt": "Six sevens?", "output": "42", "answer": 42}, "--answer output"),
+    ],
+)
+def test_examples_with_two_readings_are_refused(home, kind, row, option):
+    with pytest.raises(UsageError, match=option):
+        learnt(kind, [row])
+
+
 def as_begun_by_0_1(name, path=None):
     """Such a run has no record of its columns. With `path`, it read that file in place of its own."""
     with open_home() as home:
@@ -110,6 +125,8 @@ def test_a_run_of_0_1_keeps_the_columns_that_it_began_with(cli):
     options = ["--reward", "length", "--policy", "noop", "--answer", ""]
     cli("collect", "--data", save_rows(rows), *options)
     as_begun_by_0_1("run1")
+    with open_home() as home:
+        assert configure(home, "eval", Asked({"model.adapter": "run1"}))[0].data.answer == ""
     assert "no answer column" in cli("resume", "run1").stderr
 
 
