@@ -30,6 +30,7 @@ ARCHITECTURES = {
     "falcon_h1": ("falcon_h1", {**MAMBA, "head_dim": 16, "lm_head_multiplier": 0.5}),
     "granite": ("granitemoehybrid", {"layer_types": ["attention"] * 2, "num_local_experts": 0, "logits_scaling": 4}),
     "diffllama": ("diffllama", {}),
+    "laguna": ("laguna", {"head_dim": 16, **EXPERTS, "shared_expert_intermediate_size": 16}),
     "rwkv": ("rwkv", {}),
 }
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -31,7 +31,7 @@ def attach(model: Any, start: Path | None, settings: LoraSettings | None) -> Any
     """Inject the adapter in `start`, a new one, or both, and give the PEFT model. Without `settings` nothing trains."""
     if start is None:
         assert settings is not None
-        return get_peft_model(model, lora_config(model, settings))
+        return _reloadable(get_peft_model(model, lora_config(model, settings)))
     if settings is None or not settings.stack:
         return _load(model, start, TRAINED, trainable=settings is not None, dropout=settings.dropout if settings else 0)
     new = lora_config(model, settings)
@@ -47,6 +47,19 @@ def attach(model: Any, start: Path | None, settings: LoraSettings | None) -> Any
         parameter.requires_grad_(f".{TRAINED}." in name)
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
+    return _reloadable(wrapped)
+
+
+def _reloadable(wrapped: Any) -> Any:
+    """PEFT renames weights as it loads them, for some architectures wrongly. Find that out before training."""
+    _, weights = _single(wrapped, TRAINED)
+    if lost := set_peft_model_state_dict(wrapped, weights, TRAINED).unexpected_keys:
+        lost_layers, layers = ({key.partition(".lora_")[0].split(".")[-1] for key in keys} for keys in (lost, weights))
+        others = ",".join(sorted(layers - lost_layers)) or "NAMES"
+        raise UsageError(
+            f"PEFT could not load this LoRA again, since it misreads the names of {len(lost)} weights, such as "
+            f"{lost[0]}.\nLeave those layers out: --set lora.targets={others}"
+        )
     return wrapped
 
 

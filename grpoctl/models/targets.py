@@ -88,7 +88,7 @@ def _is_bypassed(model: Any, name: str) -> bool:
     """Whether a Mamba mixer uses the layer's weight without calling the layer."""
     parent, _, leaf = name.rpartition(".")
     if leaf == "dt_proj":
-        return hasattr(model.get_submodule(parent), "x_proj")
+        return hasattr(model.get_submodule(parent), "x_proj") and not hasattr(model.config, "_is_quantized")
     return leaf == "out_proj" and model.config.model_type in FUSED_OUT_PROJ
 
 

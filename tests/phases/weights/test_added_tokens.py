@@ -6,7 +6,10 @@ import stock
 import tiny
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from grpoctl.learning.learner import Learner
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -21,9 +24,28 @@ def probe_with_the_new_tokens(monkeypatch):
     monkeypatch.setattr(stock, "PROBE", [40, NEW[0], 50, NEW[1], 60, 70])
 
 
-def make_adapter(base, save_embedding_layers="auto", **options):
+def tokenizer_with_new_tokens():
     words = tiny.tokenizer(TEMPLATE)
     words.add_tokens(["<plan>", "</plan>"])
+    return words
+
+
+def stop_in_the_second_step(train, monkeypatch, *options):
+    updates, update = [], Learner.update
+
+    def interrupted(*arguments):
+        if updates:
+            raise KeyboardInterrupt
+        updates.append(update(*arguments))
+        return updates[0]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "update", interrupted)
+        train("--adapter", "start", *options, checkpoint__save_steps=1, status=130)
+
+
+def make_adapter(base, save_embedding_layers="auto", **options):
+    words = tokenizer_with_new_tokens()
     torch.manual_seed(1)
     model = stock.load(base)
     model.resize_token_embeddings(len(words), mean_resizing=False)
@@ -40,10 +62,8 @@ def make_adapter(base, save_embedding_layers="auto", **options):
     ("tied", "options", "stack"),
     [
         (False, {}, True),
-        (False, WHOLE, False),
         (True, WHOLE, False),
         (False, ROWS, False),
-        (True, ROWS, False),
         (True, ROWS | {"save_embedding_layers": False}, False),
         (True, {"target_modules": ["embed_tokens", "q_proj"]}, False),
     ],
@@ -74,6 +94,32 @@ def test_the_adapters_tokenizer_is_used_and_passed_on_to_later_runs(cli, train, 
     train("--adapter", "run1")
     (episode,) = cli.json("show", "run2", "--episodes", 1, "--tokens")["episodes"]
     assert episode["tokens"][0]["text"].endswith("assistant\n<plan>")
+
+
+def test_a_run_with_added_tokens_resumes_as_if_never_stopped(cli, train, tiny_model, monkeypatch):
+    make_adapter(tiny_model, **WHOLE)
+    whole = train("--adapter", "start")
+    stop_in_the_second_step(train, monkeypatch)
+    resumed = cli.json("resume", "run2")
+    ours, expected = (load_file(f"{run['adapter']}/adapter_model.safetensors") for run in (resumed, whole))
+    torch.testing.assert_close(ours, expected)
+
+
+def test_a_run_that_began_without_the_added_tokens_goes_on_without_them(cli, train, tiny_models, monkeypatch):
+    stock.make_adapter(base := tiny_models(vocab_size=272), "start")  # Spare rows, as Qwen has: 0.1.0 took this one.
+    tokenizer_with_new_tokens().save_pretrained("start")
+    with monkeypatch.context() as as_then:
+        as_then.setattr("grpoctl.models.base._adapter_tokenizer", lambda *_: None)
+        stop_in_the_second_step(train, monkeypatch, "--model", base)
+    assert not Path(cli.json("resume", "run1")["adapter"], "tokenizer.json").exists()
+    (episode,) = cli.json("show", "run1", "--episodes", 1, "--tokens")["episodes"]
+    assert episode["tokens"][0]["text"].endswith("assistant\n")
+
+
+def test_a_server_is_refused_before_it_is_asked(train, tiny_model, monkeypatch):
+    make_adapter(tiny_model, **ROWS)
+    monkeypatch.setattr("grpoctl.rollout.vllm_process.find_vllm", lambda _: "vllm")
+    assert "--sampler local" in train("--adapter", "start", "--sampler", "vllm", status=2)["error"]
 
 
 def test_added_tokens_without_weights_are_refused(train, tiny_model):

@@ -25,6 +25,13 @@ def test_a_target_that_a_mixer_never_calls_is_refused(train, tiny_models):
     assert "no effect" in train("--model", tiny_models("mamba"), lora__targets="in_proj,dt_proj", status=2)["error"]
 
 
+def test_a_lora_that_peft_could_not_load_again_is_refused_with_targets_that_it_can(train, live, tiny_models):
+    base = tiny_models("laguna")  # PEFT turns its `shared_experts.` into a name that no layer has.
+    cure = train("--model", base, status=2)["error"].partition("--set ")[2]
+    result = train("--model", base, "--set", cure)
+    assert stock.gap(live[0].logprobs, stock.logprobs(stock.load(base, result["adapter"]))) < 1e-4
+
+
 def test_a_model_without_a_cache_is_refused_before_its_weights_load(train, tiny_models, monkeypatch):
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: pytest.fail("Weights were loaded."))
     assert "cannot sample from rwkv" in train("--model", tiny_models("rwkv"), status=2)["error"]
