@@ -13,8 +13,9 @@ from ..registry.home import Home
 from ..registry.runs import TRAINING_KINDS, Run, get_run
 from ..reporting.differences import paired
 from ..reporting.statistics import Tally, paired_means
-from ..rollout.passes import Grading, Pass
+from ..rollout.passes import Pass
 from .evaluation import as_metrics, figures_of
+from .references import played_in
 from .session import HOPELESS_AFTER, Result, Session
 from .success_names import check_success_name
 
@@ -43,10 +44,9 @@ def run_rescore(session: Session) -> Result:
 
 class Rescorer:
     def __init__(self, session: Session, source: Run) -> None:
-        settings, world = session.settings, session.world
         self._session, self._source = session, source
         self._stored = EpisodeStore(session.home, source.name)
-        self._grading = Grading(world.rewards, settings.rollout.retries, settings.train.steps, world.judge)
+        self._grading = session.grading(played_in(session.home, source))
         self._total, self._done, self._scored, self._failure = self._stored.count(), 0, 0, ""
         self._failed_in_play = 0
         session.report("Rescoring", 0, self._total)

@@ -184,10 +184,9 @@ class Session:
         """
         limits = self.settings.rollout
         engine = Engine(self.world.make_env, self._player(temperature), limits, self.settings.run.seed, self._teacher)
-        grading = Grading(self.world.rewards, limits.retries, self.settings.train.steps, self.world.judge)
         total, done, scored, failure = sum(len(group.samples) for group in groups), 0, 0, None
         self.report(stage, 0, total)
-        with closing(Pass(self.episodes, step, split, grading).run(groups, engine)) as ended:
+        with closing(Pass(self.episodes, step, split, self.grading(self.run)).run(groups, engine)) as ended:
             for group in self.successes.settled(ended):
                 done += len(group)
                 scored += sum(episode.reward is not None and not episode.teacher for episode in group)
@@ -206,6 +205,11 @@ class Session:
         if not self._success_checked:
             check_success_name(self.settings, Prober(self.world, self.settings, [task]).samples())
         self._success_checked = True
+
+    def grading(self, played_in: Run) -> Grading:
+        retries, steps = self.settings.rollout.retries, self.settings.train.steps
+        steps_per_epoch = played_in.provenance.get("steps_per_epoch")
+        return Grading(self.world.rewards, retries, steps, self.world.judge, steps_per_epoch)
 
     def _open_endpoint(self, policy: str | None) -> Endpoint | None:
         model = api_model(policy)

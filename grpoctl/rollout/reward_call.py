@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import inspect
+import json
 import math
 import numbers
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -182,7 +183,7 @@ class RewardCall:
         metrics |= {name: float(item) for name, item in further.items() if _finite(item)}
         extras = {name: values[index] for name, values in log.extras.items() if len(values) == log.count}
         extras |= {name: item for name, item in further.items() if not _finite(item)}
-        return Score(None if value is None else float(value), None, metrics, extras)
+        return Score(None if value is None else float(value), None, metrics, extras and _storable(extras))
 
 
 @dataclass
@@ -254,6 +255,11 @@ def _reason(error: Exception) -> str:
 
 def _last_reply(messages: Sequence[Mapping[str, Any]]) -> str:
     return next((str(message["content"]) for message in reversed(messages) if message["role"] == "assistant"), "")
+
+
+def _storable(extras: dict[str, Any]) -> Any:
+    """With NaN and infinity as text, since SQLite's JSON functions refuse them."""
+    return json.loads(json.dumps(extras, default=str), parse_constant=str)
 
 
 def _plain(value: Any) -> Any:

@@ -18,6 +18,7 @@ from ..core.errors import RunError
 
 _BOOT = f"import sys; sys.path[:] = sys.argv[2:]; from {__package__}.reward_server import main; main(int(sys.argv[1]))"
 _START = 0
+_ENCODER = json.JSONEncoder(default=str)
 
 
 class Channel:
@@ -37,7 +38,7 @@ class Channel:
         return cls(end)
 
     def send(self, message: object) -> None:
-        self.socket.sendall(json.dumps(message, default=str).encode() + b"\n")
+        self.socket.sendall(_ENCODER.encode(message).encode() + b"\n")
 
     def receive(self) -> Any:
         if not (line := self._lines.readline()).endswith(b"\n"):

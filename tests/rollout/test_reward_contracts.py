@@ -125,12 +125,23 @@ def test_a_dict_needs_a_score_and_no_part_hides_another(load):
     """
     replies = [
         "{'score': numpy.float32(1), 'acc': 1, 'g': 3, 'env': 4}",
-        "{'score': None}",
+        "{'score': None, 'x': numpy.nan}",
         "{'acc': 1}",
         "{'score': '1'}",
     ]
     full, none, lacking, text = load(code, "r.py:f", "r.py:g").grade(group(*replies, parts={"env": 9}), 0)
     assert full.parts == {"f": 1, "g": 2, "env": 9, "f.acc": 1, "g.acc": 0.25, "f.g": 3, "f.env": 4}
     assert rewards([full, none, lacking, text]) == [3, 2, None, None]
+    assert none.info == {"x": "NaN"}
     assert "without 'score'" in lacking.error
     assert "not a finite number" in text.error
+
+
+def test_epoch_counts_finished_steps_in_training_and_in_its_rescore(cli, write, tiny_model):
+    write("r.py", "def f(completions, trainer_state): return [{'score': 0, 'epoch': trainer_state.epoch}] * 2")
+    sizes = ["--steps", 3, "--groups-per-step", 2, "--num-generations", 2, "--max-new-tokens", 1, "--holdout", 0]
+    tasks = write("tasks.txt", "a\nb\nc\nd\ne")
+    cli("train", "--name", "run", "--model", tiny_model, "--data", tasks, "--reward", "r.py:f", *sizes)
+    cli("rescore", "run", "--reward", "r.py:f@2")
+    query = "SELECT DISTINCT run, step, parts ->> 'epoch' AS epoch FROM episodes ORDER BY run, step"
+    assert [row["epoch"] for row in cli.json("sql", query)] == [0, 0.4, 0.8] * 2
