@@ -173,3 +173,14 @@ def test_a_run_with_scores_keeps_its_reward_and_points_to_a_rescore_that_works(c
     assert (result["parts"]["score"], result["scored"]) == (2, cli.json("show", "run1")["stored_episodes"])
     assert "quickest episodes of run1" in cli("compare", "run3", "run3", status=2).stderr
     assert "run1 did not finish" in str(cli.json("report", "run3", "--summary-out", "summary.json"))
+
+
+def test_the_advice_for_a_reward_that_was_an_object_works_from_python(write):
+    given = {"data": write("t.txt", "Task 1\nTask 2\n"), "policy": write("p.py", POLICY) + ":reply"}
+    with pytest.raises(grpoctl.RunError):
+        grpoctl.collect(**given, reward={"score": lambda completion: completion.typo})
+    assert grpoctl.resume("run1", reward={"score": lambda completion: 1 / (len(completion) - 4)})["errors"] == 8
+    mended = {"score": lambda completion: len(completion)}
+    with pytest.raises(grpoctl.UsageError, match=r"grpoctl.rescore\('run1', reward=...\)"):
+        grpoctl.resume("run1", reward=mended)
+    assert grpoctl.rescore("run1", reward=mended)["mean_reward"] == 6
