@@ -90,7 +90,7 @@ class Swe(Env):
 
     def step(self, reply: Message) -> Step:
         self._turns += 1
-        code = "\n".join(code_blocks(reply.content))
+        code = "\n".join(code_blocks(reply.text))
         output, finished = self._repl.run(code, self._seconds) if code else ("No Python code to run.", False)
         observation = Message("user", capped(output.rstrip(), self._max_output) or "No output.")
         return self._finish([observation]) if finished else Step([observation])

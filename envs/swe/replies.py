@@ -9,9 +9,7 @@ _PYTHON = ("", "python", "python3", "py", "repl")
 
 
 def code_blocks(reply: str) -> list[str]:
-    """The fenced Python blocks, of which the last may be unclosed, or else the whole reply. Thinking is left out."""
-    if reply.lstrip().startswith("<think>") or "\n</think>" in reply:
-        reply = reply.partition("</think>")[2]
+    """The fenced Python blocks, of which the last may be unclosed, or else the whole reply."""
     fences = [mark for mark in _MARK.finditer(reply) if mark["language"] is not None]
     ends = [*(fence.start() for fence in fences[1::2]), len(reply)]
     pairs = zip(fences[::2], ends, strict=False)

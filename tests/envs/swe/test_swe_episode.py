@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from grpoctl import RunError
+from grpoctl import Message, RunError
 
 pytestmark = pytest.mark.parametrize("sandbox_settings", ["bubblewrap"], indirect=True)
 
@@ -16,6 +16,13 @@ def test_variables_last_from_turn_to_turn_and_expressions_show(play):
     assert episode.say("x = 20") == "No output."
     assert episode.say("```python\nx + 1\n'text'\nimport os; _ = os.system('echo child')\n```") == "21\ntext\nchild"
     assert episode.say("print(1)\n1 / 0\nprint(2)") == "1\nZeroDivisionError: division by zero (line 2)"
+
+
+def test_code_in_a_thought_does_not_run_whoever_opened_it(play):
+    episode, draft = play(ADD), "```python\nFINAL()\n```"
+    assert episode.say(f"<think>{draft}</think>1 + 1") == "2"
+    assert episode.say(f"<think>{draft}") == "No Python code to run."
+    assert not episode.env.step(Message("assistant", draft, {"in_thought": True})).done
 
 
 def test_the_file_functions_work_on_the_workspace(play):

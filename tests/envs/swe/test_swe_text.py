@@ -17,8 +17,6 @@ FENCE_IN_A_STRING = "write_file('a.md', '''\n```python\nx\n```\n''')"
         ("```python\r\nx = 1\r\n```\r\n", ["x = 1"]),
         ("1. Run:\n   ```python\n   if x:\n       y\n   ```", ["if x:\n    y"]),
         ("```python\nx = (1,", ["x = (1,"]),
-        ("<think>\n```python\nFINAL()\n```\n</think>\nx = 1", ["x = 1"]),
-        ("<think>FINAL()", []),
         (FENCE_IN_A_STRING, [FENCE_IN_A_STRING]),
         (f"```python\n{FENCE_IN_A_STRING}\n```", [FENCE_IN_A_STRING]),
     ],
