@@ -6,13 +6,13 @@ import json
 import os
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
 from .secrets import URL_PASSWORD, Span, is_secret, joined, secrets_in
 
-SCRUBBED = "<secret>"
+SCRUBBED = "<secret removed>"
 # Ordinary text holds such values too: a word or two, or a number.
 COMMON = re.compile(r".{0,7}|[A-Za-z ]{,15}|[\d.,-]{,11}")
 SHORTEST_IN_ERRORS = 6
@@ -23,15 +23,20 @@ _lock = threading.Lock()
 
 
 def remember(*secrets: str) -> None:
-    """For the rest of the process, with the secrets in its environment."""
+    """Scrub these for the rest of the process."""
+    _add(*map(_spellings, secrets))
+
+
+def notice_environment() -> frozenset[str]:
+    """Remember and return the values of variables that are named like secrets, and the credentials in URLs there."""
+    _add(found := _secrets_among(tuple(os.environ.items())))
+    return found
+
+
+def _add(*spellings: Iterable[str]) -> None:
     global _known
     with _lock:
-        _known = _known.union(environment_secrets(), *map(_spellings, secrets))
-
-
-def environment_secrets() -> frozenset[str]:
-    """The values of variables that are named like secrets, and the credentials in any that holds a URL."""
-    return _secrets_among(tuple(os.environ.items()))
+        _known = _known.union(*spellings)
 
 
 def scrubbed(value: Any) -> Any:

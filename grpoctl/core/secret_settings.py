@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from .errors import UsageError
-from .scrubbing import SCRUBBED, credentials_in, distinctive, environment_secrets, remember, spans_of
+from .scrubbing import SCRUBBED, credentials_in, distinctive, notice_environment, remember, spans_of
 from .secrets import Span, is_secret, joined, secrets_in, snake_case
 
 Table = dict[str, Any]
@@ -41,11 +41,18 @@ def restored(settings: Mapping[str, Any], secrets: Secrets) -> Table:
 
 def revealed(settings: Mapping[str, Any]) -> Table:
     """With every variable read. The result is for use, and must never be stored."""
+    places = marks(settings)
+    if missing := [variable for variable in places if not os.environ.get(variable)]:
+        raise UsageError(
+            f"The secret in {' and '.join(dict.fromkeys(map(places.__getitem__, missing)))} was not stored.\n"
+            f"Give it again: export {' '.join(f'{variable}=...' for variable in missing)}"
+        )
+    remember(*(os.environ[variable] for variable in places))
 
     def read(key: str, value: Any) -> Any:
         if _is_reference(key, value):
             return _referred_to(key, value.removeprefix(REFERENCE))
-        return _filled(value, lambda variable: _given_again(key, variable))
+        return _filled(value, os.environ.get)
 
     return _mapped(settings, read)
 
@@ -72,8 +79,7 @@ class _Marker:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self.secrets: Secrets = {}
         self._taken = {mark["variable"] for mark in MARK.finditer(str(settings))}
-        self._values = environment_secrets()
-        remember()
+        self._values = notice_environment()
 
     def by_name_or_shape(self, key: str, value: Any) -> Any:
         if _is_reference(key, value):
@@ -111,9 +117,11 @@ class _Marker:
 
 
 def _mapped(table: Mapping[str, Any], change: Callable[[str, Any], Any]) -> Table:
-    """`change` gets each innermost value, with its dotted key. In a list, what follows `--flag` is named by that."""
+    """`change` gets each text and whole number, with its dotted key. In a list, `--flag` names what follows it."""
 
     def walk(key: str, value: Any) -> Any:
+        if not value or isinstance(value, (bool, float)):  # Most settings, and every listing of runs comes here.
+            return value
         if isinstance(value, Mapping):
             return {name: walk(f"{key}.{name}", item) for name, item in value.items()}
         if isinstance(value, list):
@@ -147,12 +155,5 @@ def _referred_to(key: str, variable: str) -> str:
         raise UsageError(f"{key} begins with env:, which takes the name of a variable, without a $: env:API_KEY")
     if not (value := os.environ.get(variable)):
         raise UsageError(f"{key} is env:{variable}, but that variable is empty or not set: export {variable}=...")
-    remember(value)
-    return value
-
-
-def _given_again(key: str, variable: str) -> str:
-    if not (value := os.environ.get(variable)):
-        raise UsageError(f"{key} held a secret, which was not stored. Give it again: export {variable}=...")
     remember(value)
     return value

@@ -36,7 +36,6 @@ class EpisodeStore:
 
     def add(self, *episodes: Episode) -> None:
         """Store episodes as they ended. One that is already there stays as it is."""
-        self._warn_of_secrets(episodes)
         with self._home.transaction() as db:
             for episode in episodes:
                 task, data = episode.task, to_json(scrubbed(dict(episode.task.data)))
@@ -54,6 +53,7 @@ class EpisodeStore:
                     ),
                 )
                 row = self._key(episode) | _grade(episode) | _transcript(episode)
+                self._warn_of_secrets(data, row["messages"])
                 db.execute(
                     f"INSERT INTO episode_records ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
                     " ON CONFLICT DO NOTHING",
@@ -130,13 +130,12 @@ class EpisodeStore:
         query = "SELECT * FROM task_records WHERE run = ? AND split = ? ORDER BY rowid"
         return [_task(row) for row in self._home.db.execute(query, [self._run, split])]
 
-    def _warn_of_secrets(self, episodes: Iterable[Episode]) -> None:
-        texts = (message.content for episode in episodes for message in episode.messages)
-        if not self._warned and any(scrubbed(text) != text for text in texts):
+    def _warn_of_secrets(self, *stored: str) -> None:
+        if not self._warned and any(SCRUBBED in text for text in stored):
             self._warned = True
             log.warning(
-                f"A secret stands in an episode's messages. The stored text has {SCRUBBED} in its place, and that is "
-                "what rescore and sft read. But the policy saw it, so token ids hold it and training may teach it."
+                f"A secret stands in an episode's messages or task. It is stored as {SCRUBBED}, which is what rescore "
+                "and sft read. If a model saw it, though, its token ids still spell it, and training may teach it."
             )
 
     def _rows(self, where: str, order: str, values: dict[str, Any], limit: int | None = None) -> Iterator[Any]:

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 
 from ..core.episode import Episode
+from ..core.scrubbing import scrubbed
 from ..core.task import Split, Task
 from ..registry.episodes import EpisodeStore
 from .engine import Engine
@@ -137,7 +138,8 @@ class Pass:
 
 
 def _check_same_start(members: Sequence[Episode]) -> None:
-    prompts = [member.messages[: member.prompt_messages] for member in members if member.prompt_messages]
+    shown = ([m.to_dict() for m in member.messages[: member.prompt_messages]] for member in members)
+    prompts = [scrubbed(prompt) for prompt in shown if prompt]  # As those that a resume read from the registry are.
     if any(prompt != prompts[0] for prompt in prompts):
         warnings.warn(
             "reset() gave different prompts for one task, so a group's rewards are not comparable. "

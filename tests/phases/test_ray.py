@@ -50,7 +50,7 @@ def cluster(monkeypatch):
     cluster.shutdown()
 
 
-def test_ray_stores_the_same_episodes_also_when_a_node_is_killed(cli, write, cluster, tmp_path):
+def test_ray_stores_the_same_episodes_also_when_a_node_is_killed(cli, write, cluster, tmp_path, monkeypatch):
     require("bwrap")
     options = ["collect", "--policy", "expert", "--seeds", "0:3", "--num-generations", 1]
     cli(*options, "--env", "swe")
@@ -72,13 +72,18 @@ def test_ray_stores_the_same_episodes_also_when_a_node_is_killed(cli, write, clu
     assert set(nodes.read_text().split()) == {"head", "doomed"}
 
     class Where(grpoctl.Env):
+        def __init__(self, word):
+            self.word = word
+
         def reset(self, task):
             return [grpoctl.Message("user", "Where are you?")]
 
         def step(self, reply):
-            return grpoctl.Step(reward=float("NODE" in os.environ), done=True)
+            return grpoctl.Step(reward=float("NODE" in os.environ and self.word == "sesame"), done=True)
 
-    assert grpoctl.collect(env=Where, policy="noop", seeds=[0], ray=cluster.address)["mean_reward"] == 1
+    monkeypatch.setenv("WORD", "sesame")  # Only the driver has it.
+    where = {"env": Where, "env_arg": {"word": "env:WORD"}}
+    assert grpoctl.collect(**where, policy="noop", seeds=[0], ray=cluster.address)["mean_reward"] == 1
 
 
 def test_a_wrong_address_is_refused_at_once(cli):

@@ -77,8 +77,8 @@ def test_the_note_on_a_literal_secret_works_for_every_command_that_inherits_it(
     write("valid", NEW)
     commands = [["resume", "run1", "--steps", 2], ["eval", "run1"], ["compare", "run2", "run1@0"], ["rescore", "run1"]]
     for command in commands:
-        needed = variables[command[0] == "rescore"]  # That plays nothing.
-        assert f"export {needed}=" in cli(*command, status=2).stderr
+        needed = variables[command[0] == "rescore" :]  # That plays nothing.
+        assert f"export {'=... '.join(needed)}=..." in cli(*command, status=2).stderr
     assert [run["status"] for run in cli.json("runs")] == ["done", "done"]
     for variable in variables:
         monkeypatch.setenv(variable, NEW)
@@ -129,4 +129,4 @@ def test_grading_sees_what_the_policy_saw_and_a_common_word_stays(cli, write):
     arguments = ["--reward-arg", "score.password=swordfish", "--reward-arg", f"score.token={OLD}"]
     cli("collect", "--data", "a.txt", "--policy", "echo.py:say", "--reward", "said.py:score", *arguments)
     (episode,) = cli.json("show", "run1")["episodes"]
-    assert (episode["reward"], episode["messages"][1]["content"]) == (2, "Say swordfish and <secret>")
+    assert (episode["reward"], episode["messages"][1]["content"]) == (2, "Say swordfish and <secret removed>")

@@ -87,7 +87,7 @@ def test_no_byte_that_is_written_holds_a_secret(cli, work, server, hub, tiny_mod
         --env-arg api_key={literal} --env-arg access_key_id={access} --env-arg db=pg://me:{dsn}@db/shop
         --env-arg headers={{"X-Api-Key":"{nested}"}} --env-arg note={shell} --env-arg max_tokens=512
         --reward-arg score.api_key={reward} --reward-arg score.service=env:GRADER
-        --set judge.extra_body={{"api_key":"{judge}"}} --set api.extra_body={{"user":{{"token":"{body}"}}}}
+        --set judge.extra_body={{"api_key":"{judge}"}}
         --set sandbox.arguments=-e,DB_PASSWORD={sandbox} --set sampler.arguments=--api-key,{vllm}
         --set run.report_to=wandb,tensorboard --set judge.combine=add --set rollout.retries=0 --set api.retries=0
         --steps 1 --groups-per-step 2 --num-generations 4 --max-new-tokens 4""".format(**PLANTED).split()
@@ -99,13 +99,16 @@ def test_no_byte_that_is_written_holds_a_secret(cli, work, server, hub, tiny_mod
     assert "A secret stands in an episode's messages" in said[0]
     assert server.requests[0]["api_key"] == PLANTED["judge"]
     # The server refuses the URL's password, and quotes it back as Basic authentication.
-    said.append(cli("collect", "--policy", "openai:big", status=2).output)
-    assert server.requests[-1]["user"] == {"token": PLANTED["body"]} and "for Basic <secret>" in said[-1]
+    body = json.dumps({"user": {"token": PLANTED["body"]}})
+    said.append(cli("collect", "--policy", "openai:big", "--set", f"api.extra_body={body}", status=2).output)
+    assert server.requests[-1]["user"] == {"token": PLANTED["body"]} and "for Basic <secret removed>" in said[-1]
     said.append(cli("eval", "run1", "--split", "val").output)
     said.append(cli("rescore", "run1").output)
     said.append(cli("check", "--model", tiny_model, "--tasks", 2, "--json", status=1).output)
     errors = " ".join(row["error"] for row in cli.json("sql", "SELECT error FROM episodes WHERE error NOTNULL"))
-    assert all(part in errors for part in ("No entry for {", "'max_tokens': 512", "Bearer <secret>", "no verdict"))
+    assert all(
+        part in errors for part in ("No entry for {", "'max_tokens': 512", "Bearer <secret removed>", "no verdict")
+    )
 
     forget()
     for name in variables:
@@ -128,7 +131,10 @@ def test_our_own_servers_log_is_scrubbed(cli, work, letters, tmp_path):
     program.chmod(0o755)
     options = ["--set", f"sampler.command={program}", "--set", f"sampler.arguments=--api-key,{PLANTED['vllm']}"]
     failed = cli("collect", *letters, "--sampler", "vllm", *options, status=1)
-    assert "--api-key <secret>" in failed.output and "--api-key <secret>" in Path("home/runs/run1/vllm.log").read_text()
+    assert (
+        "--api-key <secret removed>" in failed.output
+        and "--api-key <secret removed>" in Path("home/runs/run1/vllm.log").read_text()
+    )
     assert leaks(work) == []
 
 

@@ -71,7 +71,9 @@ def test_ordinary_settings_stay_as_they_are():
 
 
 values = st.recursive(
-    st.sampled_from(["", "a", KEY, "x://u:p@h", "password=pw", "--token", "<secret>"]) | st.text() | st.integers(),
+    st.sampled_from(["", "a", KEY, "x://u:p@h", "password=pw", "--token", "<secret removed>"])
+    | st.text()
+    | st.integers(),
     lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(["token", "a", "A", "a_token", "key"]), inner),
 )
 
@@ -114,16 +116,16 @@ def test_a_short_or_common_secret_is_left_in_users_text():
     remember("x", "none", "EMPTY", "password", "anything", "12345678", "hunter2", "open sesame")
     text = "x is none. EMPTY password, anything: 12345678, hunter2, open sesame. pg://user:pass@host sk-" + KEY * 2
     assert scrubbed({"content": text, "n": 12345678}) == {"content": text, "n": 12345678}
-    assert scrubbed_error("none: bad password 'hunter2', x") == "none: bad password '<secret>', x"
+    assert scrubbed_error("none: bad password 'hunter2', x") == "none: bad password '<secret removed>', x"
 
 
 def test_a_secret_is_found_however_it_is_quoted():
     odd, long = "pä\\ss/w\"ord 9+9'", "Ab3" * 20
     remember(odd, long, "pg://admin:pw1@db")
     for form in (odd, repr(odd)[1:-1], json.dumps(odd)[1:-1], quote(odd, safe=""), "admin:pw1"):
-        assert scrubbed({f"({form})": [ValueError(form)]}) == {"(<secret>)": ["<secret>"]}
+        assert scrubbed({f"({form})": [ValueError(form)]}) == {"(<secret removed>)": ["<secret removed>"]}
     assert scrubbed_error(f"No: {long:.20}, for Basic {base64.b64encode(b'admin:pw1').decode()}") == (
-        "No: <secret>, for Basic <secret>"
+        "No: <secret removed>, for Basic <secret removed>"
     )
 
 
