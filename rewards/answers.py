@@ -4,7 +4,7 @@ import re
 
 from .marks import Box, Label, boxes, last_label, tags
 from .notation import MAX_CHARACTERS
-from .prose import OR, conclusion, is_value, other_unit, sentences, stated, trimmed, without_reason
+from .prose import OR, conclusion, is_bare, is_value, other_unit, sentences, stated, trimmed, without_reason
 
 _VALUE = r"(?:[-$]|\\[($])*(?:\d[\d,./]*+(?:\\?%)?|\\[dt]?frac\{\d+\}\{\d+\})"
 _OR_VALUE = re.compile(rf"((?:\W|[a-z]+\b){{0,8}}?)(?:{OR}[ ,]*)+(?:it(?:'s| is| could be) )?({_VALUE}.*)", re.I)
@@ -23,19 +23,30 @@ def is_marked(text: str) -> bool:
 
 def _values(text: str) -> list[str]:
     if found := boxes(text):
-        return [*(box.content for box in found), *_offered_beside(found[-1])]
+        later = last_label(text.rpartition("\\boxed")[2].partition("}")[2]) if "\\boxed" in text else None
+        restated = [value for value in _labelled(later) if is_bare(value)] if later and later.final else []
+        return [*(box.content for box in found), *_offered_beside(found[-1]), *restated]
     if label := last_label(text):
-        hedge = _VALUE_OR.search(label.before[-80:])
-        return [*_labelled(label), *([hedge[1]] if hedge else [])] if label.after else []
+        return [*_labelled(label), *_offered_before(label)]
     return conclusion(text)
 
 
 def _labelled(label: Label) -> list[str]:
-    first = without_reason(next(iter(sentences(label.after)), "")).rstrip("# ")
+    first, second, *_ = [*sentences(label.after), "", ""]
+    first = without_reason(first).rstrip("# ")
     if label.hashes or not re.search(r"\d|\\", label.after) or (is_value(first) and not re.search(r"\d.*=", first)):
-        return [trimmed(first)]
+        return [trimmed(first), *([second] if re.fullmatch(rf"{_VALUE}\W*", second) else [])]
     earlier = sentences(label.before)
-    return (label.final and stated(first, earlier)) or conclusion(label.after, earlier) or [""]
+    at_once = label.final or (re.search(r"\d", label.before) and re.match(rf"\W*{_VALUE} [a-z]{{2}}", first))
+    return (at_once and stated(first, earlier)) or conclusion(label.after, earlier) or [""]
+
+
+def _offered_before(label: Label) -> list[str]:
+    """A number before "or the answer is", or under another label just before. After a "No, wait", it is withdrawn."""
+    hedge = _VALUE_OR.search(label.before[-80:])
+    if not hedge and (previous := last_label(label.before[-80:])):
+        hedge = re.fullmatch(rf"\s*({_VALUE})(?: [a-z]+)?\W*(?:the\W*)?(?:final\W*)?", previous.after, re.IGNORECASE)
+    return [hedge[1]] if hedge else []
 
 
 def _offered_beside(box: Box) -> list[str]:

@@ -44,6 +44,7 @@ def tags(text: str) -> list[str]:
 
 def boxes(text: str) -> list[Box]:
     """One that never closes is empty. One written empty only quotes the instructions, and is left out."""
+    text = re.sub(r"\\boxed (-?\d+(?:\.\d+)?)", r"\\boxed{\1}", text)
     found, depth, opening, start = [], 0, 0, 0
     for token in _BRACES.finditer(text):
         opens = token[0].startswith(("\\boxed", "\\fbox"))

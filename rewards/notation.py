@@ -8,7 +8,7 @@ MAX_CHARACTERS = 1000
 """Of one answer. Callers keep to it, since some of these searches are quadratic."""
 
 FUNCTIONS = r"(?:pi|sqrt|(?:arc)?(?:sin|cos|tan|cot)h?|log|ln|exp)"
-ARITHMETIC = r"(?:squared|cubed|factorial|plus|minus|root|halves|thirds|fourths|tenths|hundred|thousand|[mb]illion)"
+ARITHMETIC = r"(?:squared|cubed|factorial|plus|minus|root|halves|thirds|tenths|hundred(?:ths)?|thousand|[mb]illion)"
 """Words that change the number before them, and so are no units."""
 
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
@@ -50,7 +50,7 @@ def unstyled(text: str) -> str:
 def as_latex(text: str) -> str:
     """One answer without its delimiters, emphasis, currency and units."""
     text = re.sub(r"(?<=\w)\*\*(?=\w)", "^", unstyled(text))
-    text = re.sub(r"(?<!\\)\\[()\[\]]|\\?[$€£¥₹]|\*\*|__|[`\"]", "", text).strip(" *").rstrip(" .,;:")
+    text = re.sub(r"(?<!\\)\\[()\[\]]|\\?[$€£¥₹¢]|\*\*|__|[`\"]", "", text).strip(" *").rstrip(" .,;:")
     text = re.sub(r"^[^\W\d_][^\W\d_ ]*(?: [^\W\d_]+)*: ", "", text)
     text = _numerals(_symbols(text)).strip()
     unit = _UNIT.search(text)

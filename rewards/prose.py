@@ -10,12 +10,15 @@ OR = r"(?:or|maybe|perhaps|possibly|alternatively)\b"
 
 _DISPLAYED = re.compile(r"\$\$(?:(?!\$\$).){1,1000}\$\$|\\\[(?:(?!\\[\[\]]).){1,1000}\\\]", re.DOTALL)
 _LAYOUT = re.compile(
-    r"""^\#.* | ^```.* | ^[-=_*]{3,}$ | \bstep\ \d+\b
+    r"""^\#.*(?=\n) | ^\#+(?:\W*\d+[.):]\ .*)?  # A heading. With nothing below, it may be the answer.
+    | ^```.* | ^[-=_*]{3,}$ | \bstep\ \d+\b | \\(?:begin|end)\{(?:align|equation)[a-z*]*\} | &(?=\ ?=)
     | (?<=\n)\**\d+[.)]\**\ (?=.) | \A1[.)]\ (?=(?s:.*)\n2[.)]\ )  # The numbers of a list.
     | <<[^<>\n]*>>  # GSM8K's calls to a calculator.""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
-_SENTENCE_END = re.compile(rf"(?:(?<!:)(?<!:\*\*)\n|(?<=[.?]) |(?<=\D!) |(?<=\.\*\*) )(?![(*]*{OR})", re.IGNORECASE)
+_SENTENCE_END = re.compile(
+    rf"(?:(?<!:)(?<!:\*\*)\n|(?<=[.?]) |(?<=\D!) |(?<=\.\*\*) )(?![(*]*(?:{OR}|actually))", re.IGNORECASE
+)
 _WORD = re.compile(rf"[-(*\"{{]*(?!{FUNCTIONS}\b)(?:[^\W\d_]{{2,}}|[aI]|I'\w+)(?:['\u2019/&-][^\W\d_]+)*[.,:;!?)*\"]*")
 _UNSPACED = re.compile(r"(?:(?![百千万亿])[\u3001-\u9fff\uac00-\ud7af\uff01\uff0c\uff1a])+")
 _EQUALS = re.compile(r"(?<![<>!])(?<!\\not)=|\\approx|≈")
@@ -28,13 +31,14 @@ def sentences(text: str) -> list[str]:
     """Headings and the numbers of steps are left out. A sentence that starts with "or" belongs to the one before."""
     text = _DISPLAYED.sub(lambda found: " ".join(found[0].split()), text)
     text = _LAYOUT.sub("", "\n".join(" ".join(line.split()) for line in text.splitlines()))
+    text = re.sub(r"=>|[→⇒]|\\(?:implies|Rightarrow)\b|(?<!not )\b(?:equals|is equal to)\b", "=", text)
     text = "\n".join(filter(None, map(str.strip, text.splitlines())))
     return [" ".join(sentence.split()) for sentence in _SENTENCE_END.split(text) if sentence.strip()]
 
 
 def without_reason(sentence: str) -> str:
     """Of "58, because 20 + 38 = 58" or "58, not 57", the first part."""
-    return re.split(r",? (?:because|since|as|which|where|when)\b|(?:,| and| but) not\b|;", sentence)[0]
+    return re.split(r",? (?:because|since|as|which|where|when)\b|(?:,| and| but) not\b|;(?! ?\d)", sentence)[0]
 
 
 def is_value(sentence: str) -> bool:
@@ -43,6 +47,11 @@ def is_value(sentence: str) -> bool:
         return False
     words = [word for word in as_latex(sentence).split() if _WORD.fullmatch(word)]
     return bool(re.search(r"\d|\\", sentence)) and set(words) <= {"and", "or"}
+
+
+def is_bare(sentence: str) -> bool:
+    """Whether it is a value, and no equation."""
+    return is_value(sentence) and not _EQUALS.search(sentence)
 
 
 def conclusion(text: str, earlier: Sequence[str] = ()) -> list[str]:
@@ -54,9 +63,12 @@ def conclusion(text: str, earlier: Sequence[str] = ()) -> list[str]:
         found.pop()
     if not found:
         return []
-    if len(found) > 1 and all(is_value(each) and not _EQUALS.search(each) for each in found[-2:]):
+    if len(found) > 1 and all(map(is_bare, found[-2:])):
         return found[-2:]
-    return stated(found[-1], [*earlier, *found[:-1]])
+    values = stated(found[-1], [*earlier, *found[:-1]])
+    if len(found) > 1 and re.fullmatch(r"\W*\d[\d,.]*\W*", found[0]):  # The answer first, and then the reasons.
+        return [found[0], *values] if len(values) == 1 else found[:1]
+    return values
 
 
 def stated(sentence: str, earlier: Sequence[str] = ()) -> list[str]:
@@ -70,7 +82,7 @@ def stated(sentence: str, earlier: Sequence[str] = ()) -> list[str]:
     values = _values(result)
     if len(values) < 2:
         return [sentence] if work and is_value(sentence) and not re.search(r"\d", work[0]) else values
-    if re.search(r"\d\W* (?:and|to) \W*\d", result):
+    if re.search(r"\d\W* (?:to|(?:\w+ )?and|\w{3,}s) \W*\d", result):  # A range, a list, or "2 hours 5 minutes".
         return values
     if len(bold := [v for part in re.findall(r"\*\*(.+?)\*\*", result) for v in _values(part)]) == 1:
         return bold
