@@ -9,6 +9,7 @@ from typing import Any
 from .notation import MAX_CHARACTERS, as_latex
 
 _DECIMAL = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?")
+_INTEGER = re.compile(r"-?\d+")
 _FRACTION = re.compile(r"(-?)(?:(\d+)/([1-9]\d*)|\\[dt]?frac\{(\d+)\}\{([1-9]\d*)\})")
 _CLOCK = re.compile(r"0?(\d\d?(?::[0-5]\d)+) ?(?:([ap])\.? ?m)?", re.IGNORECASE)
 _SIDE_BY_SIDE = re.compile(r"(?<![\w^.])(?<!frac )\d[\d.]* \.?\d")
@@ -51,10 +52,13 @@ def is_percentage(answer: str) -> bool:
     return "%" in answer or "percent" in answer
 
 
+@functools.lru_cache(maxsize=1024)
 def same_mathematics(reference: str, answer: str) -> bool:
     from math_verify import verify
 
     expected, given = as_latex(reference), as_latex(answer)
+    if _INTEGER.fullmatch(expected) and _INTEGER.fullmatch(given):  # Most answers are, and `verify` is slow to say no.
+        return int(expected) == int(given)
     if any(clocks := [_CLOCK.fullmatch(expected), _CLOCK.fullmatch(given)]):  # 2:15 is not 4:30, as a ratio would be.
         times = [(clock[1], (clock[2] or "").lower()) for clock in clocks if clock]
         return len(times) == 2 and times[0][0] == times[1][0] and {times[0][1], times[1][1]} != {"a", "p"}
