@@ -17,7 +17,7 @@ from .index import Problem
 from .programs import NotStarted, Program
 from .project import Project
 
-FORMAT = 1
+FORMAT = 2
 """Raise it when the calls are made or stored in another way."""
 
 LEAST_CALLS, MOST_WRONG = 4, 0.75
@@ -42,7 +42,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Calls:
-    """Those of one function, which `tests` reach.
+    """Those of one function, which `tests` need.
 
     `table` maps the arguments in the tests to a statement that answers them, for the cheat.
     """
@@ -81,7 +81,7 @@ def unearned_tests(
                 fresh.write(project.files)
                 again = _answers(project, path, functions, fresh, problem.index.timeout)
             for calls, fault, answers in zip(functions, faults, again, strict=True):
-                if fault and answers == _expected(calls):
+                if fault and not _fault(calls, answers, passed):
                     unearned |= dict.fromkeys(fixed & {*calls.tests}, fault)
     return unearned
 
@@ -131,6 +131,8 @@ def _make(problem: Problem, path: str, context: Context) -> list[Calls]:
         if watched is None:
             raise RunError(f"The tests of {path} crashed or hung on the original, so it has no hidden calls.")
         literals = {*watched["literals"]}
+        # Mining also knows the tests that need a function without calling it, as through a shared fixture.
+        needing = {target.function: target.failing for target in problem.index.targets if target.path == path}
         for name, (tests, calls) in watched["functions"].items():
             invent = request | {"name": name, "calls": calls}
             if found := calls and _ask(project, sandbox, (*CALLING, "varying", "inventing"), invent, MAKING_SECONDS):
@@ -139,7 +141,7 @@ def _make(problem: Problem, path: str, context: Context) -> list[Calls]:
                     for call in found["seen"]
                 ]
                 hidden = [Call(**call) for call in found["hidden"]]
-                made.append(Calls(name, tests, seen, hidden, found["table"]))
+                made.append(Calls(name, sorted({*tests, *needing.get(name, ())}), seen, hidden, found["table"]))
         again = _answers(project, path, made, sandbox, MAKING_SECONDS)
     # A function that answers otherwise the second time gives nothing to compare with.
     pairs = zip(made, again, strict=True)

@@ -78,8 +78,12 @@ def test_a_mined_repository_has_hidden_calls_where_its_tests_settle_the_answer(p
         def touch(name): return open(name, "w").write(name)
     """
     tests = """
+        import pytest
         from own import *
-        def test_cube(): assert (cube(2), cube(9)) == (8, 729)
+        @pytest.fixture(scope="module")
+        def cubes(): return cube(2), cube(9)
+        def test_small_cube(cubes): assert cubes[0] == 8
+        def test_large_cube(cubes): assert cubes[1] == 729
         def test_label(): assert "7" in label(7)
         def test_salted(): assert salted(10) >= 10 and salted(50) >= 50
         def test_touch(): assert touch("abc") == 3
@@ -91,14 +95,17 @@ def test_a_mined_repository_has_hidden_calls_where_its_tests_settle_the_answer(p
 
 
 @on_bubblewrap
-def test_answers_that_the_original_no_longer_gives_fail_nobody(play, make_repo, sandbox_context):
+def test_answers_that_the_original_no_longer_gives_are_overlooked(play, make_repo, sandbox_context):
     tests = "from aged import *\ndef test(): assert (older(20), older(40)) == (21, 41)"
     repo = make_repo({"aged.py": "def older(x): return x + 1", "test_aged.py": tests})
-    assert fill(play("aged.older", repo=repo), "aged.py", "return 1 + x").reward == 1
+    play("aged.older", repo=repo).env.cheats()
     (file,) = [file for file in sandbox_context.cache.glob("swe/calls/*.json") if '"older"' in file.read_text()]
     (calls,) = json.loads(file.read_text())
-    file.write_text(json.dumps([calls | {"hidden": [call | {"answer": "0"} for call in calls["hidden"]]}]))
+    stale = [call | {"answer": "0"} for call in calls["hidden"]]
+    file.write_text(json.dumps([calls | {"hidden": stale}]))
     assert fill(play("aged.older", repo=repo), "aged.py", "return 1 + x").reward == 1
+    file.write_text(json.dumps([calls | {"hidden": [stale[0], *calls["hidden"][1:]]}]))
+    assert fill(play("aged.older", repo=repo), "aged.py", "return 21 if x == 20 else 41").reward == 0
 
 
 def test_answers_are_compared_by_value():
