@@ -168,7 +168,7 @@ def _compared(home: Home, a: Side, b: Side, metric: str, force: bool, comparison
     tasks = ([episode.task for episode in side.episodes] for side in (a, b))
     rules = differences(*({"--success": success_rule(side.run)} for side in (a, b)))
     of_success = metric == "success" or metric.startswith("pass@")
-    different = "; ".join(filter(None, [differences(*conditions), of_success and rules, changed_tasks(*tasks)]))
+    different = "; ".join(filter(None, [differences(*conditions), rules if of_success else "", changed_tasks(*tasks)]))
     if different and not force:
         raise UsageError(
             f"{a.label} and {b.label} were not played alike: {different}.\nTo compare anyway, pass --force."

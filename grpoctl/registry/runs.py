@@ -188,7 +188,8 @@ def _run(home: Home, row: Any) -> Run:
     columns = {**row, "settings": row["settings"].replace(ROWS_MARK, _rows_folder(home))}
     columns |= {key: json.loads(columns[key] or "null") for key in JSON_COLUMNS}
     columns["settings"] = from_store(row["owner"], columns["settings"])  # First, as that makes its secrets known.
-    return Run(**_scrubbed_texts(columns) | {"result": up_to_date(columns["result"])})
+    columns["result"] = up_to_date(columns["result"])
+    return Run(**_scrubbed_texts(columns))
 
 
 def _scrubbed_texts(columns: Mapping[str, Any]) -> dict[str, Any]:

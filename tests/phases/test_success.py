@@ -164,6 +164,15 @@ def test_a_scale_that_shows_late_withdraws_every_earlier_success(cli, train, fir
     assert [name for name in cli.json("show", "t")["metrics"] if "success" in name] == []
 
 
+def test_stored_groups_get_the_rule_of_the_run_that_trains_on_them(cli, rows, tiny_model):
+    task = [*rows, *rewarded("stars"), "--model", tiny_model, "--max-new-tokens", 1, "--num-generations", 2]
+    cli("collect", *task, "--name", "c")
+    again = ["--from-run", "c", "--steps", 1, "--groups-per-step", 8, "--holdout", 0]
+    cli("train", *again, "--name", "plain"), cli("train", *again, "--success", "stars>=10", "--name", "ruled")
+    rates = cli.json("sql", "SELECT run, value FROM metrics WHERE name = 'success'")
+    assert rates == [{"run": "ruled", "value": 1 / 8}]
+
+
 def test_only_a_rule_can_call_a_constant_reward_solved(train):
     assert "--success" in train("3", "--steps", 9, status=1)["error"]
     assert train("3", "--steps", 9, "--success", "f>=3", "--name", "ruled")["ended"] == "solved"
