@@ -14,7 +14,7 @@ from pydantic.dataclasses import dataclass
 from .answers import final_values, is_marked
 from .marks import marked_text
 from .rule import OPTIONS, Reply, Rule, holds_within, strict_json
-from .values import is_decimal, is_list, is_percentage, is_readable, load_parser, number, same_mathematics
+from .values import is_list, is_percentage, is_plain, is_readable, load_parser, number, same_mathematics
 
 SECONDS = 3.0
 
@@ -93,7 +93,7 @@ class Numeric(Matching):
 
     def matches(self, text: str, reference: tuple[Fraction, bool]) -> bool:
         values = final_values(text)
-        if not all(map(is_decimal, filter(None, values))):
+        if not all(map(is_plain, filter(None, values))):
             load_parser()
         return bool(values) and holds_within(SECONDS, lambda: all(self._same(value, *reference) for value in values))
 

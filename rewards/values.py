@@ -10,7 +10,7 @@ from .notation import MAX_CHARACTERS, as_latex
 
 _DECIMAL = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?")
 _INTEGER = re.compile(r"-?\d+")
-_FRACTION = re.compile(r"(-?)(?:(\d+)/([1-9]\d*)|\\[dt]?frac\{(\d+)\}\{([1-9]\d*)\})")
+_FRACTION = re.compile(r"(-?)(?:(\d*)\\[dt]?frac\{(\d+)\}\{([1-9]\d*)\}|(\d+)/([1-9]\d*))")
 _CLOCK = re.compile(r"0?(\d\d?(?::[0-5]\d)+) ?(?:([ap])\.? ?m)?", re.IGNORECASE)
 _SIDE_BY_SIDE = re.compile(r"(?<![\w^.])(?<!frac )\d[\d.]* \.?\d")
 _BASE = re.compile(r"(?<=\d)_\{?(\d+)\}?$")
@@ -28,18 +28,16 @@ def number(answer: str) -> Fraction | None:
         return Fraction(answer)
     latex = _right_side(as_latex(answer)).removesuffix(r"\%")
     latex = re.sub(r"(?<=\d)[mghsL]$", "", latex)  # In algebra these would be variables.
-    if _DECIMAL.fullmatch(latex):  # The two plainest forms skip the parser, which takes milliseconds.
-        return Fraction(latex)
-    if found := _FRACTION.fullmatch(latex):
-        return Fraction(int(found[1] + (found[2] or found[4])), int(found[3] or found[5]))
+    if (plain := _plain_number(latex)) is not None:
+        return plain
     if re.search(r"[,:_]|\\(?![dt]?frac|times|cdot)", latex) or not re.search(r"/|frac|10\^|^-?[({]", latex):
         return None
     return _literal(_expression(latex))
 
 
-def is_decimal(answer: str) -> bool:
+def is_plain(answer: str) -> bool:
     """Whether `number` reads it without the parser."""
-    return bool(_DECIMAL.fullmatch(as_latex(answer)))
+    return _plain_number(as_latex(answer)) is not None
 
 
 @functools.cache
@@ -96,6 +94,17 @@ def is_list(reference: str) -> bool:
     """Whether it is several values in no order, such as an equation's roots."""
     expression = _expression(as_latex(reference))
     return bool(getattr(expression, "is_FiniteSet", False)) and len(expression) > 1
+
+
+def _plain_number(latex: str) -> Fraction | None:
+    """The usual forms skip the parser, which would take minutes over the references of a large file."""
+    decimal = re.sub(r"\\times10\^\{(-?\d+)\}$", r"e\1", latex)
+    if _DECIMAL.fullmatch(decimal):
+        return Fraction(decimal)
+    if found := _FRACTION.fullmatch(latex):
+        size = int(found[2] or 0) + Fraction(int(found[3] or found[5]), int(found[4] or found[6]))
+        return -size if found[1] else size
+    return None
 
 
 def _right_side(latex: str) -> str:
@@ -157,10 +166,10 @@ def _literal(expression: Any) -> Fraction | None:
 
 def _leading_zeros(expression: Any) -> int:
     """After the decimal point, in the smallest constant of an expression."""
-    import mpmath
+    from sympy import log
 
     if getattr(expression, "is_number", False):
         size = abs(expression.doit().evalf())
-        return max(0, -int(mpmath.log10(size))) if size.is_Float and size else 0
+        return max(0, -int(log(size, 10).evalf())) if size.is_Float and size else 0
     parts = expression if getattr(expression, "is_Matrix", False) else getattr(expression, "args", ())
     return max(map(_leading_zeros, parts), default=0)

@@ -21,7 +21,8 @@ def refuse_unreadable(worker: RewardWorker, name: str, needs: Needs, tasks: Sequ
     required = [column for column in needs.checked if column in needs.required]
     checked = replace(needs, required=required, optional=needs.checked, any_column=False)
     keys = [json.dumps(wanted_columns(task.data, checked), default=str) for task in tasks]
-    distinct, faults = list(dict.fromkeys(keys)), {}
+    distinct = list(dict.fromkeys(keys))
+    faults: dict[str, str | None] = {}
     for start in range(0, len(distinct), ROWS_AT_ONCE):
         batch = distinct[start : start + ROWS_AT_ONCE]
         try:
