@@ -79,8 +79,11 @@ class World:
 
         Tasks that a run has `stored` can no longer be mended, so a bad reference fails only its own episodes.
         """
-        for grader in filter(None, (self.rewards, self.judge)):
-            grader.check(self._whole_file(tasks))
+        with_columns = self._whole_file(tasks)
+        if self.rewards:
+            self.rewards.check(with_columns)
+        if self.judge:
+            self.judge.check(with_columns)
         if self.rewards and not stored:
             self.rewards.check_rows(tasks)
         if chat is None:
@@ -96,7 +99,7 @@ class World:
 
     def _whole_file(self, tasks: Sequence[Task]) -> Sequence[Task]:
         """With the rest of their file, since a column that only its other rows fill is still a column."""
-        if not (tasks and self.env_class.reads_columns):
+        if not (tasks and self.env_class.reads_columns and self._tasks):  # A rescore reads no file: it may be gone.
             return tasks
         file = str(tasks[0].source).rpartition(":")[0] + ":"
         return [*tasks, *(task for split in SPLITS for task in self.tasks(split) if str(task.source).startswith(file))]

@@ -39,6 +39,8 @@ def test_a_run_says_and_stores_its_columns_and_later_runs_inherit_them(cli, addi
             assert (settings.data.prompt, settings.data.answer, settings.rollout.system) == tuple(COLUMNS[1::2])
     other = cli("eval", "run1", "--data", save_rows([{"prompt": "1+1", "answer": 2}], "other.jsonl"))
     assert "chosen for another file: data.prompt, data.answer" in other.stderr
+    Path("rows.jsonl").unlink()
+    assert cli.json("rescore", "run1")["mean_reward"] == 1
 
 
 def test_columns_that_nothing_would_read_are_refused(cli):
