@@ -52,7 +52,8 @@ class EpisodeStore:
                         scrubbed(task.source),
                     ),
                 )
-                row = self._key(episode) | _grade(episode) | _transcript(episode)
+                grade = _grade(episode)
+                row = self._key(episode) | grade | {"as_played": to_json(grade)} | _transcript(episode)
                 self._warn_of_secrets(data, row["messages"])
                 db.execute(
                     f"INSERT INTO episode_records ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
@@ -180,7 +181,6 @@ def _grade(episode: Episode) -> dict[str, Any]:
 def _transcript(episode: Episode) -> dict[str, Any]:
     return {
         "group_index": episode.group,
-        "as_played": to_json(_grade(episode)),
         "seconds": episode.seconds,
         "teacher": episode.teacher,
         "prompt_messages": episode.prompt_messages,

@@ -1,8 +1,7 @@
 """Grading episodes with the functions that `--reward` names."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -91,7 +90,7 @@ class RewardFunctions:
         for name, needs in self._needs.items():
             wanted = wanted_columns(verl_columns(columns, self._answer_named) if needs.verl else columns, needs)
             begun.append(_Grading(self._pools[name], name, wanted, state, self.waits).begin(episodes, 1 + retries))
-        scores = [list(chain.from_iterable(job.result() for job in jobs)) for jobs in begun]
+        scores = [list(chain.from_iterable(finish())) for finish in begun]
         return [
             with_scores(episode, self._specs, _named_apart(episode, self._specs, own))
             for episode, *own in zip(episodes, *scores, strict=True)
@@ -126,15 +125,13 @@ class _Grading:
     ) -> None:
         self.pool, self.name, self.columns, self.state, self.waits = pool, name, columns, state, waits
 
-    def begin(self, episodes: Sequence[Episode], tries: int) -> list[Future[list[Score]]]:
+    def begin(self, episodes: Sequence[Episode], tries: int) -> Callable[[], list[list[Score]]]:
         calls = [[episode] for episode in episodes] if self.pool.needs[self.name].single else [episodes]
-        # Where calls cannot overlap, handing them to another thread one by one would only cost time.
-        jobs = [calls] if self.pool.is_serial(self.name) else [[call] for call in calls]
-        return [self.pool.submit(self.name, partial(self._in_turn, job, tries)) for job in jobs]
+        return self.pool.begin(self.name, [partial(self._timed, members, tries) for members in calls])
 
-    def _in_turn(self, calls: Sequence[Sequence[Episode]], tries: int) -> list[Score]:
+    def _timed(self, episodes: Sequence[Episode], tries: int) -> list[Score]:
         with self.waits.calling(self.name):
-            return [score for episodes in calls for score in self._together(episodes, tries)]
+            return self._together(episodes, tries)
 
     def _together(self, episodes: Sequence[Episode], tries: int) -> list[Score]:
         """The whole group is tried again first, since a function may compare its members. Then each is tried alone."""

@@ -1,8 +1,10 @@
 """Calls at once: those of async functions on one worker's event loop, and plain ones in a worker each."""
 
 import resource
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from ..core.env import Context
@@ -36,23 +38,22 @@ class RewardPool:
         }
         self.first = RewardWorker(launcher, setup, settings.timeout)
         self.needs = self.first.load()
-        self._serial = workers == 1
-        self._plain_threads = ThreadPoolExecutor(workers)
-        self._async_threads = self._plain_threads if settings.workers else ThreadPoolExecutor(ASYNC_CALLS)
+        self._workers, self._serial = settings.workers, threading.Lock()
+        self._threads = ThreadPoolExecutor(settings.workers or ASYNC_CALLS)
         # A plain call holds up the async ones in its process, so where there may be several processes, they part.
         apart = workers > 1 and any(needs.is_async for needs in self.needs.values())
         self._others = [RewardWorker(launcher, setup, settings.timeout) for _ in range(workers - (not apart))]
-        self._idle = [*self._others] if apart else [*self._others, self.first]  # One for each of the plain threads.
+        self._idle = [*self._others] if apart else [*self._others, self.first]  # As many as plain calls at once.
 
-    def is_serial(self, name: str) -> bool:
-        return self._serial and not self.needs[name].is_async
-
-    def submit(self, name: str, job: Callable[[], T]) -> Future[T]:
-        """Run `job`, which calls the function `name`, once there is room for another call."""
+    def begin(self, name: str, jobs: Sequence[Callable[[], T]]) -> Callable[[], list[T]]:
+        """Queue `jobs`, which call the function `name`. What this returns waits for their results."""
+        if self._workers == 1 or not (self._workers or self.needs[name].is_async):
+            return partial(self._in_turn, jobs)
         try:
-            return (self._async_threads if self.needs[name].is_async else self._plain_threads).submit(job)
+            futures = list(map(self._threads.submit, jobs))
         except RuntimeError as error:
             raise RunError(f"The reward {name} could not be called: {error}") from error
+        return lambda: [future.result() for future in futures]
 
     def call(self, request: Request, alone: bool) -> list[Score]:
         if self.needs[request.name].is_async:
@@ -71,10 +72,15 @@ class RewardPool:
 
     def close(self) -> None:
         """After the launcher's `close`, which ends all calls."""
-        self._plain_threads.shutdown()
-        self._async_threads.shutdown()
-        for worker in (self.first, *self._others):
-            worker.stop()
+        self._threads.shutdown()
+        with self._serial:
+            for worker in (self.first, *self._others):
+                worker.stop()
+
+    def _in_turn(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+        """Where calls cannot overlap, handing them to another thread would only cost time."""
+        with self._serial:
+            return [job() for job in jobs]
 
 
 def _check_open_files(workers: int) -> None:
