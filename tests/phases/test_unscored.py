@@ -73,7 +73,7 @@ def test_the_report_does_not_call_a_policy_better_for_going_unscored(cli):
     cli("report", "a", "b", "--summary-out", "both.json")
     (compared,) = json.loads(Path("both.json").read_text())["comparisons"]
     assert (compared["delta"], compared["verdict"]) == (0, "unclear")
-    assert "9 unscored episodes count as failures" in compared["caveats"][0]
+    assert "9 unscored episodes count as failures" in " ".join(compared["caveats"])
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.floats(-9, 9), st.booleans()), min_size=1))
