@@ -4,7 +4,7 @@
 
 A scripted policy plays, so there is no sampling to hide behind. `seconds` runs from the start of play until the last
 grade is stored. It counts the start of every worker but the first. `whole_seconds` is the whole call of `collect`, and
-so adds reading the tasks, starting the first worker and the run's summary. `cpu_seconds` is that call's CPU time, in all
+so adds reading tasks, starting the first worker and the run's summary. `cpu_seconds` is that call's CPU time, in all
 processes. None counts importing grpoctl, since one run comes before those that are timed. All are medians.
 
 For a baseline, run this file with the Python of release 0.1.0 and `--only instant` or `--only async`.

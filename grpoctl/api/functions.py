@@ -38,7 +38,7 @@ def collect(
     on_progress: OnProgress | None = None,
     **options: Any,
 ) -> Result:
-    """Play tasks, and store the episodes. The arguments are as for `train`."""
+    """Play tasks, and store the episodes. Options as keywords, and `settings` by dotted keys, are as for `train`."""
     return _start("collect", name, Asked(_layer("collect", settings, options), recipe, config), on_progress)
 
 
@@ -52,7 +52,10 @@ def evaluate(
     on_progress: OnProgress | None = None,
     **options: Any,
 ) -> Result:
-    """Have `ref`, which may also come first, play held-out tasks. The other arguments are as for `train`."""
+    """Have `ref`, which may also come first, play held-out tasks.
+
+    Options as keywords, and `settings` by dotted keys, are as for `train`.
+    """
     if isinstance(settings, str):
         settings = _from({"model.adapter": settings}, ref)
     layer = _from(_layer("eval", settings, options), ref)
@@ -100,7 +103,10 @@ def sft(
     on_progress: OnProgress | None = None,
     **options: Any,
 ) -> Result:
-    """Imitate the best episodes of `from_run`, or the examples in `data`. The arguments are as for `train`."""
+    """Imitate the best episodes of `from_run`, or the examples in `data`.
+
+    Options as keywords, and `settings` by dotted keys, are as for `train`.
+    """
     return _start("sft", name, Asked(_layer("sft", settings, options), recipe, config), on_progress)
 
 
@@ -113,7 +119,10 @@ def dpo(
     on_progress: OnProgress | None = None,
     **options: Any,
 ) -> Result:
-    """Learn preferences from the groups of `from_run`, or the pairs in `data`. The arguments are as for `train`."""
+    """Learn preferences from the groups of `from_run`, or the pairs in `data`.
+
+    Options as keywords, and `settings` by dotted keys, are as for `train`.
+    """
     return _start("dpo", name, Asked(_layer("dpo", settings, options), recipe, config), on_progress)
 
 

@@ -32,7 +32,7 @@ ENVIRONMENT = {
     "--prompt": Option("data.prompt", str, "COLUMN|TEMPLATE", "The prompt's column, or text with {column} places."),
     "--answer": Option("data.answer", str, "COLUMN", "The reference, which rewards get as `answer`. May be dotted."),
     "--holdout": Option("data.holdout", float, "SHARE", "Held out for val, and again for test. 0 evaluates nothing."),
-    "--reward": Option("reward.functions", list[str], "NAME|FILE.py:FUNCTION[@WEIGHT]", "A reward. Repeatable."),
+    "--reward": Option("reward.functions", list[str], "NAME|FILE.py:FUNCTION[@WEIGHT]", "Or model:ID. Repeatable."),
     "--reward-arg": Option(
         "reward.args.", list[str], "NAME.KEY=VALUE", "An argument of a reward, or env:NAME for a secret."
     ),

@@ -54,7 +54,7 @@ class Message:
 
     @property
     def text(self) -> str:
-        """What follows the thinking, or `content` where there is none. A thought that never ends leaves nothing."""
+        """All that a reply says outside its thinking, or `content` where there is none."""
         return self._parsed[1]
 
     @property
@@ -73,20 +73,19 @@ class Message:
 def _thought_and_text(content: str) -> tuple[str, str]:
     """A lone closing tag also ends a thought: an endpoint, or a run of 0.1.0, does not say that one was opened."""
     thoughts: list[str] = []
-    start, stop, place = 0, len(content), 0
+    said: list[str] = []
+    start = place = 0
     while found := _TAGS.search(content, place):
         place = found.end()
         if found[0] == END_THINK:
             thoughts.append(content[start : found.start()])
             start = place
         elif found[0] == THINK:
-            if (end := content.find(END_THINK, place)) < 0:
-                thoughts.append(content[place:])
-                stop = found.start()
-                break
-            thoughts.append(content[place:end])
-            start = place = end + len(END_THINK)
-    return ("\n".join(thoughts).strip(), content[start:stop].strip()) if thoughts else ("", content)
+            said.append(content[start : found.start()])
+            thoughts.append(content[place:].partition(END_THINK)[0])
+            start = place = place + len(thoughts[-1]) + len(END_THINK)
+    text = "\n".join(filter(None, map(str.strip, [*said, content[start:]])))
+    return ("\n".join(thoughts).strip(), text) if thoughts else ("", content)
 
 
 def tagged(message: Message) -> str:

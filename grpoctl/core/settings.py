@@ -51,7 +51,7 @@ class DataSettings(Section):
 
 
 class RewardSettings(Section):
-    functions: list[str] = about([], "NAME or FILE.py:FUNCTION, each with an optional @WEIGHT.")
+    functions: list[str] = about([], "NAME, FILE.py:NAME, MODULE:NAME or model:ID, each with an optional @WEIGHT.")
     args: dict[str, dict[str, Any]] = about({}, "Keyword arguments for each function, by its name.")
     timeout: Positive = about(60.0, "Seconds that one call of a reward function may take.")
     workers: Annotated[int, Field(ge=1, le=1024)] | None = about(

@@ -220,7 +220,9 @@ def _by_slice(side: Side, a: dict[str, float], b: dict[str, float]) -> Result:
 
 def _seen(home: Home, side: Side) -> set[str]:
     keys = trained_on(home, played_in(home, side.run), at_start=not side.step)
-    return {e.task.id for e in side.episodes if keys & {e.task.id, prompt_key(e.messages[: e.prompt_messages])}}
+    system = side.run.settings["rollout"].get("system")
+    prompts = {e.task.id: prompt_key(e.messages[: e.prompt_messages], system) for e in side.episodes}
+    return {task for task, prompt in prompts.items() if task in keys or prompt in keys}
 
 
 def _described(side: Side, shared: set[str]) -> Result:

@@ -13,9 +13,13 @@ from .session import Session
 PROMPT = "prompt:"
 
 
-def prompt_key(prompt: Sequence[Message]) -> str:
-    """What stands for a task where there is no id, as in a file of examples. Case and spacing do not count."""
-    return PROMPT + content_id([word for message in prompt for word in message.content.casefold().split()])
+def prompt_key(prompt: Sequence[Message], system: str | None) -> str:
+    """What stands for a task where there is no id, as in a file of examples.
+
+    Case and spacing do not count, nor does `system`, which the run put before all its prompts.
+    """
+    text = " ".join(message.content for message in prompt).removeprefix(system or "")
+    return PROMPT + content_id(text.casefold().split())
 
 
 def trained_on(home: Home, run: Run, at_start: bool = False) -> set[str]:
@@ -35,5 +39,6 @@ def seen_at_start(session: Session, tasks: Sequence[Task]) -> set[str]:
     seen = {task.id for task in tasks if task.id in keys}
     if any(key.startswith(PROMPT) for key in keys):
         pairs = zip(tasks, session.world.prompts(tasks), strict=True)
-        seen |= {task.id for task, prompt in pairs if prompt and prompt_key(prompt) in keys}
+        system = session.settings.rollout.system
+        seen |= {task.id for task, prompt in pairs if prompt and prompt_key(prompt, system) in keys}
     return seen

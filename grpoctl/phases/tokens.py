@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.episode import Episode
 from ..core.errors import UsageError
-from ..core.layers import build, flatten
 from ..core.progress import log
 from ..core.scrubbing import SCRUBBED
 from ..core.seeds import content_id
@@ -41,6 +40,7 @@ def _may_be_shown(episode: Episode) -> bool:
 
 def base_of(home: Home, run: Run) -> "Base":
     """With the tokens that the starting adapter adds, unless the run began without them, as those of 0.1.0 did."""
+    from ..core.layers import build, flatten
     from ..models.base import describe_base
 
     base = describe_base(model := build(flatten(run.settings)).model)

@@ -49,11 +49,12 @@ class Tasks:
         train = world.tasks("train") if any_tasks else []
         held_out = [*world.tasks("val"), *world.tasks("test")] if any_tasks else []
         self._train, self._held_out = {task.id for task in train}, {task.id for task in held_out}
+        self._system = session.settings.rollout.system
         self._by_prompt: dict[str, set[str]] = {}
         everything: list[Task] = [*train, *held_out]
         for task, prompt in zip(everything, world.prompts(everything), strict=True):
             if prompt:
-                self._by_prompt.setdefault(prompt_key(prompt), set()).add(task.id)
+                self._by_prompt.setdefault(prompt_key(prompt, self._system), set()).add(task.id)
 
     def ids(self, demonstration: Demonstration) -> set[str]:
         side = demonstration.sides[0]
@@ -61,7 +62,7 @@ class Tasks:
             return set()
         if side.task.id in self._train or side.task.id in self._held_out:
             return {side.task.id}
-        key = prompt_key(side.messages[: side.prompt_messages])
+        key = prompt_key(side.messages[: side.prompt_messages], self._system)
         return {side.task.id or key} | self._by_prompt.get(key, set())
 
     def holds_out(self, demonstration: Demonstration) -> bool:

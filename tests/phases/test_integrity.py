@@ -28,6 +28,7 @@ def test_tasks_that_the_start_trained_on_are_not_held_out(cli, letters, write, t
     query = "SELECT json_extract(messages, '$[0].content') AS prompt FROM episodes WHERE split != 'train'"
     assert min(int(row["prompt"][4:-1]) for row in cli.json("sql", query)) >= 30
     assert cli.json("eval", "run1", *letters)["seen_in_training"] == 30
+    assert cli.json("eval", "run1", *letters, "--system", "Be brief.")["seen_in_training"] == 30
 
 
 def test_a_folder_that_is_already_there_is_left_alone(cli, home):

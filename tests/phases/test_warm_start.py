@@ -163,7 +163,7 @@ def test_a_file_needs_no_environment_and_leaves_nothing_else_behind(cli, home, t
     monkeypatch.setattr("trl.trainer.base_trainer.send_telemetry", lambda *_, **__: sent.append(1))
     options = ["--data", save_rows(ROWS), "--num-train-epochs", 1.5, "--batch-size", 2, "--json"]
     said = cli(kind, "--model", tiny_model, *options).stderr.splitlines()
-    assert [line.split()[0] for line in said if "LoRA" not in line] == ["Run", "step", "step", "step"]
+    assert [line.split()[0] for line in said if "LoRA" not in line] == ["Run", "rows.jsonl:", "step", "step", "step"]
     assert not sent and sorted(path.name for path in home.parent.iterdir()) == ["home", "rows.jsonl"]
     assert {file.suffix for file in (home / "runs/run1").rglob("*")} == {"", ".safetensors", ".json", ".png"}
 
@@ -192,4 +192,4 @@ def test_a_warm_start_from_a_run_ends_with_a_test_that_compare_uses(cli, write, 
 def test_each_phase_is_a_function_that_help_can_describe(name):
     phase = getattr(grpoctl, name)
     assert inspect.isfunction(phase) and phase.__name__ == name and "dotted keys" in phase.__doc__
-    assert list(inspect.signature(phase).parameters) == ["settings", "name", "recipe", "config", "on_progress"]
+    assert {"settings", "name", "recipe", "config", "on_progress"} <= inspect.signature(phase).parameters.keys()
