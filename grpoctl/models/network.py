@@ -189,7 +189,8 @@ class Network:
             raise
         except Exception as error:  # Any architecture may object in any way.
             cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
-            raise UsageError(f"grpoctl cannot run {name} as it is loaded ({cause}). Use another model.") from error
+            cure = "Load it unquantised" if getattr(self.model, "is_quantized", False) else "Use another model"
+            raise UsageError(f"grpoctl cannot run {name} as it is loaded ({cause}). {cure}.") from error
         if not stock.isfinite().all():
             raise UsageError(
                 "The model gives logits that are not finite. Check its weights, or --set model.dtype=fp32."

@@ -25,6 +25,10 @@ def test_a_target_that_a_mixer_never_calls_is_refused(train, tiny_models):
     assert "no effect" in train("--model", tiny_models("mamba"), lora__targets="in_proj,dt_proj", status=2)["error"]
 
 
+def test_a_model_that_fails_in_4_bits_is_refused_with_the_cure(train, tiny_models):
+    assert "Load it unquantised" in train("--model", tiny_models("mamba"), "--load-in-4bit", status=2)["error"]
+
+
 def test_a_lora_that_peft_could_not_load_again_is_refused_with_targets_that_it_can(train, live, tiny_models):
     base = tiny_models("laguna")  # PEFT turns its `shared_experts.` into a name that no layer has.
     cure = train("--model", base, status=2)["error"].partition("--set ")[2]
