@@ -13,6 +13,8 @@ _INTEGER = re.compile(r"-?\d+")
 _FRACTION = re.compile(r"(-?)(?:(\d*)\\[dt]?frac\{(\d+)\}\{([1-9]\d*)\}|(\d+)/([1-9]\d*))")
 _CLOCK = re.compile(r"0?(\d\d?(?::[0-5]\d)+) ?(?:([ap])\.? ?m)?", re.IGNORECASE)
 _SIDE_BY_SIDE = re.compile(r"(?<![\w^.])(?<!frac )\d[\d.]* \.?\d")
+_TUPLE = re.compile(r"\([^()]*,[^()]*\)")
+_LIST = re.compile(r"[^()\[\]=]*,[^()\[\]=]*")
 _BASE = re.compile(r"(?<=\d)_\{?(\d+)\}?$")
 _WORDS = re.compile(r"(?<![^,(\[]) ?([a-zA-Z]{3,}(?: [a-zA-Z]+)*|[a-zA-Z]{2}$)(?= ?(?:[,)\]]|$))")
 _LARGEST_POWER = 400
@@ -62,15 +64,17 @@ def same_mathematics(reference: str, answer: str) -> bool:
         return len(times) == 2 and times[0][0] == times[1][0] and {times[0][1], times[1][1]} != {"a", "p"}
     if not given or (expected.replace(" ", "") == given.replace(" ", "") and not _SIDE_BY_SIDE.search(given)):
         return bool(given)
-    if _BASE.findall(given) not in ([], _BASE.findall(expected)):  # The parser drops a number's base.
+    if _BASE.findall(given) != _BASE.findall(expected):  # The parser drops a number's base.
         return False
     if not re.search(r"[=<>]|\\(?:[lg]eq?|in)\b", expected) and "," not in expected:
         exact, *rounded = given.split(r"\approx")
         given = _right_side(given)
         if given and rounded and re.search(r"\d|\\pi", exact := exact.rpartition("=")[2]):
             given = exact.strip()
-    elif re.fullmatch(r"\([^()]*,[^()]*\)", expected) and re.fullmatch(r"[^()\[\]=]*,[^()\[\]=]*", given):
-        given = f"({given})"  # A bare list would match in any order.
+    elif _TUPLE.fullmatch(expected) and _LIST.fullmatch(given):  # A bare list would match a tuple in any order.
+        given = f"({given})"
+    elif _LIST.fullmatch(expected) and _TUPLE.fullmatch(given):
+        expected = f"({expected})"
     gold, found = _expression(expected), _expression(given)
     if gold is None or found is None:
         return False
