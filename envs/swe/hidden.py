@@ -69,8 +69,9 @@ def hidden_calls(problem: Problem, path: str, context: Context) -> list[Calls]:
 def unearned_tests(
     problem: Problem, changed: Collection[str], passed: set[str], sandbox: Sandbox, context: Context, timeout: float
 ) -> dict[str, str]:
-    """The newly passing tests that reach a function in `sandbox` that fails its hidden calls, each with the reason."""
-    project, fixed, unearned = problem.project, passed & {*problem.target.failing}, {}
+    """The newly passing tests that need a function in `sandbox` that fails its hidden calls, each with the reason."""
+    project, fixed = problem.project, passed & {*problem.target.failing}
+    unearned: dict[str, str] = {}
     for path in sorted({problem.target.path, *changed} & {*problem.index.scopes}) if fixed else ():
         functions = [calls for calls in hidden_calls(problem, path, context) if calls.hidden and fixed & {*calls.tests}]
         given = _answers(project, path, functions, sandbox, timeout)
@@ -116,7 +117,7 @@ def _answers(
         got = asked and _ask(project, sandbox, CALLING, {"module": project.module(path), "functions": asked}, timeout)
     except NotStarted:  # The tests have just run here, so the code under test has broken its sandbox.
         got = None
-    rows = got if isinstance(got, list) and len(got) == len(functions) else [None] * len(functions)
+    rows: list[Any] = got if isinstance(got, list) and len(got) == len(functions) else [None] * len(functions)
     pairs = zip(rows, functions, strict=True)
     return [row if isinstance(row, list) and len(row) == len(_expected(calls)) else None for row, calls in pairs]
 

@@ -16,6 +16,6 @@ def main() -> None:
     module, _, attributes = request["backend"].partition(":")
     backend = functools.reduce(getattr, filter(None, attributes.split(".")), importlib.import_module(module))
     if request["hook"] == "build_wheel":
-        backend.build_wheel(str(folder))  # type: ignore[attr-defined]
+        backend.build_wheel(str(folder))
     else:
         (folder / "requirements").write_text("\n".join(getattr(backend, request["hook"], list)()), "utf-8")

@@ -26,7 +26,8 @@ def describe(value: Any) -> str:
 
 def _text(value: Any, depth: int) -> str:
     if isinstance(value, numbers.Real):
-        return f"{round(float(value), 9) + 0:.9g}" if abs(value) < 1e8 else f"{float(value):.13g}"
+        number = float(value)
+        return f"{round(number, 9) + 0:.9g}" if abs(number) < 1e8 else f"{number:.13g}"
     if isinstance(value, str):
         return ascii("".join(value))
     if isinstance(value, bytes | bytearray):
@@ -42,4 +43,4 @@ def _text(value: Any, depth: int) -> str:
         return "a function"
     if hasattr(value, "__dict__"):
         return type(value).__name__ + _text(vars(value), depth - 1)
-    return type(value).__name__ if type(value).__repr__ is object.__repr__ else ascii(value)
+    return type(value).__name__ if repr(value) == object.__repr__(value) else ascii(value)
