@@ -12,14 +12,14 @@ if TYPE_CHECKING:
     from .core.progress import Progress
     from .core.seeds import content_id
     from .core.task import Split, Task
-    from .inputs.rows import read_rows
-    from .inputs.tasks import prompt_of, read_tasks
-    from .phases.cleanup import gc
-    from .phases.comparison import compare
-    from .phases.export import export
-    from .phases.inspection import runs, show, sql
-    from .phases.push import push
-    from .phases.report import report
+    from .inputs.data.rows import read_rows
+    from .inputs.data.tasks import prompt_of, read_tasks
+    from .phases.inspection.showing import runs, show, sql
+    from .phases.publishing.export import export
+    from .phases.publishing.push import push
+    from .phases.results.comparison import compare
+    from .phases.results.report import report
+    from .phases.upkeep.cleanup import gc
     from .sandbox.base import Sandbox
     from .sandbox.choose import open_sandbox
 
@@ -40,25 +40,25 @@ _MODULES = {
     "UsageError": "core.errors",
     "check": "api.functions",
     "collect": "api.functions",
-    "compare": "phases.comparison",
+    "compare": "phases.results.comparison",
     "content_id": "core.seeds",
     "doctor": "api.functions",
     "dpo": "api.functions",
     "evaluate": "api.functions",
-    "export": "phases.export",
-    "gc": "phases.cleanup",
+    "export": "phases.publishing.export",
+    "gc": "phases.upkeep.cleanup",
     "open_sandbox": "sandbox.choose",
-    "prompt_of": "inputs.tasks",
-    "push": "phases.push",
-    "read_rows": "inputs.rows",
-    "read_tasks": "inputs.tasks",
-    "report": "phases.report",
+    "prompt_of": "inputs.data.tasks",
+    "push": "phases.publishing.push",
+    "read_rows": "inputs.data.rows",
+    "read_tasks": "inputs.data.tasks",
+    "report": "phases.results.report",
     "rescore": "api.functions",
     "resume": "api.functions",
-    "runs": "phases.inspection",
+    "runs": "phases.inspection.showing",
     "sft": "api.functions",
-    "show": "phases.inspection",
-    "sql": "phases.inspection",
+    "show": "phases.inspection.showing",
+    "sql": "phases.inspection.showing",
     "train": "api.functions",
 }
 

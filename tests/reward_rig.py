@@ -10,7 +10,7 @@ import pytest
 from grpoctl import Context, Message, Task
 from grpoctl.core.episode import Episode, Turn
 from grpoctl.core.settings import RewardSettings
-from grpoctl.rollout.reward_functions import RewardFunctions
+from grpoctl.rollout.grading.functions import RewardFunctions
 
 TASK = Task("t", {"prompt": "Say it", "answer": "007"}, source="my.jsonl:3")
 

@@ -10,15 +10,15 @@ from ..core.layers import Layer, flatten
 from ..core.progress import OnProgress, log
 from ..display.console import saying
 from ..display.progress import progress_display
-from ..inputs.loading import check_may_start
-from ..inputs.objects import providing
-from ..inputs.plugins import absolute, parse_reward
+from ..inputs.code.loading import check_may_start
+from ..inputs.code.objects import providing
+from ..inputs.code.plugins import absolute, parse_reward
 from ..phases import running
-from ..phases.configuration import Asked
-from ..phases.launch import take_part
-from ..phases.session import Result
 from ..registry.home import Home, open_home
 from ..registry.runs import Run, get_run
+from ..session.launch import take_part
+from ..session.session import Result
+from ..session.settings.configuration import Asked
 from .keywords import layer_of, storable
 from .options import Options, options_of
 
@@ -85,7 +85,7 @@ def train(
     """
     layer = _from(_layer("train", settings, options), from_dpo)
     if push:
-        from ..phases.push import check_before_training
+        from ..phases.publishing.push import check_before_training
 
         check_before_training(repo, public)
     elif repo or public:
@@ -166,7 +166,7 @@ def check(
     settings: Settings = None, *, tasks: int = 3, recipe: str | None = None, config: Config = None, **options: Any
 ) -> Result:
     """Play `tasks` tasks of each split. `problems` lists what is wrong, and `passed` says that it is empty."""
-    from ..phases import checking
+    from ..phases.inspection import checking
 
     with _working(_layer("check", settings, options)) as (home, plain):
         return checking.check(home, Asked(plain, recipe, config), tasks)
@@ -174,7 +174,7 @@ def check(
 
 def doctor(settings: Settings = None, *, recipe: str | None = None, config: Config = None, **options: Any) -> Result:
     """`checks` lists what was found, and `passed` says that none is a problem. `memory` is for `train` as asked."""
-    from ..phases.doctor import doctor
+    from ..phases.upkeep.doctor import doctor
 
     with _working(_layer("doctor", settings, options)) as (_, plain):
         return doctor(plain, recipe=recipe, config=config)
@@ -236,7 +236,7 @@ def _new(layer: Layer, run: Run, *repeatable: str) -> Layer:
 
 
 def _push(run: str, repo: str | None, public: bool) -> Result:
-    from ..phases.push import push
+    from ..phases.publishing.push import push
 
     try:
         return push(run, repo=repo, public=public)

@@ -9,8 +9,8 @@ from typing import Any
 
 from ..core.errors import UsageError, unknown
 from ..core.layers import Layer, flatten
-from ..inputs.memory_rows import as_jsonl
-from ..inputs.objects import object_spec
+from ..inputs.code.objects import object_spec
+from ..inputs.data.memory_rows import as_jsonl
 from ..registry.home import Home
 from ..registry.rows import store_rows
 from .options import Options, as_settings

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from ..core.streams import outlast_readers
-from ..phases.launch import take_part
+from ..session.launch import take_part
 from . import (
     check,
     collect,

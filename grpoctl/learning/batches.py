@@ -6,7 +6,7 @@ from itertools import groupby, takewhile
 from operator import eq
 
 from ..models.network import Row
-from ..models.tree import PrefixTree
+from ..models.prefix.tree import PrefixTree
 
 
 @dataclass(frozen=True, eq=False)

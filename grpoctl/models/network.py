@@ -9,14 +9,14 @@ from torch import Tensor
 
 from ..core.errors import UsageError
 from ..core.progress import log
-from .attention import IMPLEMENTATION, Growth
 from .base import body
-from .flex import FlexTree
-from .lean import Lean, lean
-from .linears import FusedLinear, fuse, unfuse
+from .cpu.lean import Lean, lean
+from .cpu.linears import FusedLinear, fuse, unfuse
 from .logprobs import chosen_logprobs
-from .stores import NodeStore, StemStore
-from .tree import PrefixTree
+from .prefix.attention import IMPLEMENTATION, Growth
+from .prefix.flex import FlexTree
+from .prefix.stores import NodeStore, StemStore
+from .prefix.tree import PrefixTree
 
 FLEX_FROM = 2048
 LOGIT_FACTORS = ("logit_scale", "lm_head_multiplier", "output_multiplier")

@@ -13,9 +13,9 @@ from ..registry.metrics import has_metric
 from ..reporting.slices import sliced_figures
 from ..reporting.statistics import Tally
 from ..rollout.passes import Group
-from .picking import pick
-from .seen import seen_at_start
-from .session import Result, Session
+from ..session.data.picking import pick
+from ..session.origins.seen import seen_at_start
+from ..session.session import Result, Session
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from typing import Any
 from ..core.errors import UsageError
 from ..core.layers import Layer, build, changed, flatten, within, without
 from ..core.settings import Settings
-from ..inputs.plugins import absolute, parse_reward
+from ..inputs.code.plugins import absolute, parse_reward
 from ..registry.runs import TRAINING_KINDS, Run
-from ..rollout.judge import SCORE
-from ..rollout.success import carried_over
-from .remote import settled_judge
+from ..rollout.grading.judge import SCORE
+from ..rollout.grading.success import carried_over
+from ..session.settings.remote import settled_judge
 
 GRADING = (
     *("reward.functions", "reward.args", "reward.timeout", "reward.workers", "reward.success"),

@@ -14,10 +14,10 @@ from ..registry.runs import TRAINING_KINDS, Run, get_run
 from ..reporting.differences import paired
 from ..reporting.statistics import Tally, paired_means
 from ..rollout.passes import Pass
+from ..session.origins.references import played_in
+from ..session.session import HOPELESS_AFTER, Result, Session
+from ..session.success_names import check_success_name
 from .evaluation import as_metrics, figures_of
-from .references import played_in
-from .session import HOPELESS_AFTER, Result, Session
-from .success_names import check_success_name
 
 
 def check_source(home: Home, source: Run) -> None:

@@ -11,27 +11,27 @@ from ..registry.files import stored_files
 from ..registry.home import Home
 from ..registry.metrics import read_metrics
 from ..registry.runs import TRAINING_KINDS, Run, get_run, update_run
-from .conditions import cut_short
-from .configuration import MOVABLE, Asked, configure, moved
+from ..session.lifecycle import begin, carry_on
+from ..session.origins.conditions import cut_short
+from ..session.origins.provenance import of_a_reward, reward_input_hashes
+from ..session.origins.references import Reference
+from ..session.session import Result, Session, Work
+from ..session.settings.configuration import MOVABLE, Asked, configure, moved
+from ..session.settings.secrets import given_again
 from .evaluation import run_collect, run_eval
-from .inspection import with_full_paths
-from .lifecycle import begin, carry_on
-from .provenance import of_a_reward, reward_input_hashes
-from .references import Reference
+from .inspection.showing import with_full_paths
 from .rescore_settings import rescore_settings
 from .rescoring import check_source, run_rescore
-from .secrets import given_again
-from .session import Result, Session, Work
 
 
 def _train(session: Session) -> Result:
-    from .training import run_training  # It brings in torch.
+    from .training.loop import run_training  # It brings in torch.
 
     return run_training(session)
 
 
 def _warm_start(session: Session) -> Result:
-    from .warm_start import run_warm_start
+    from .training.warm_start import run_warm_start
 
     return run_warm_start(session)
 

@@ -11,7 +11,7 @@ from jinja2 import TemplateSyntaxError
 from ..core.errors import UsageError
 from ..core.messages import IN_THOUGHT, TEMPLATE_ARGS, THINK, Message, opens_thought, split_prefill, unmarked
 from ..core.settings import RolloutSettings
-from .sampler import StopStrings, cut_at
+from .samplers.sampler import StopStrings, cut_at
 from .template_arguments import TemplateArguments
 from .tools import ToolFormat, Tools, after_opening
 

@@ -19,7 +19,7 @@ from ..core.seeds import derive_seed
 from ..core.settings import RolloutSettings
 from .play import Cancelled, Play
 from .players import Model, ModelPlayer, Player, Script, ScriptedPlayer
-from .sampler import Request, Sampler
+from .samplers.sampler import Request, Sampler
 
 # How long the sampler waits for environments, so that episodes with quick ones stay in one batch.
 GATHER_SECONDS = 0.05

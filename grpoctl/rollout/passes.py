@@ -12,8 +12,8 @@ from ..core.scrubbing import scrubbed
 from ..core.task import Split, Task
 from ..registry.episodes import EpisodeStore
 from .engine import Engine
-from .judge import Judge
-from .reward_functions import RewardFunctions
+from .grading.functions import RewardFunctions
+from .grading.judge import Judge
 
 # Each group that waits for its grades holds a thread. Play pauses here when it outruns the reward functions.
 MAX_GRADING = 64

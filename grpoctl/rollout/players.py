@@ -9,8 +9,8 @@ from ..core.episode import Turn
 from ..core.errors import UsageError, unknown
 from ..core.messages import Message, split_prefill, unmarked
 from ..core.seeds import derive_seed
-from ..inputs.plugins import find_function, is_users
-from .sampler import Decoding, Request, Sampler, cut_at
+from ..inputs.code.plugins import find_function, is_users
+from .samplers.sampler import Decoding, Request, Sampler, cut_at
 from .tools import Tools, tools_of
 
 if TYPE_CHECKING:

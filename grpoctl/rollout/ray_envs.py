@@ -13,9 +13,9 @@ from ..core.errors import UsageError, import_extra
 from ..core.messages import Message
 from ..core.settings import EnvSettings, RaySettings
 from ..core.task import Task
-from ..inputs.objects import is_object
-from ..inputs.pickling import pickled
-from ..inputs.plugins import code_hash, find_env, instantiate
+from ..inputs.code.objects import is_object
+from ..inputs.code.pickling import pickled
+from ..inputs.code.plugins import code_hash, find_env, instantiate
 
 CLOSE_SECONDS = 30
 

@@ -12,11 +12,11 @@ from grpoctl.cli.curve import reward_curve
 from grpoctl.core.episode import Episode, Turn
 from grpoctl.core.task import Task
 from grpoctl.display.console import out, plain
-from grpoctl.phases import following
-from grpoctl.phases.tokens import NEW_CONTEXT, marked_tokens
+from grpoctl.phases.inspection import following
 from grpoctl.registry.home import open_home
 from grpoctl.registry.metrics import record_metrics
 from grpoctl.registry.runs import create_run, get_run, update_run
+from grpoctl.session.tokens import NEW_CONTEXT, marked_tokens
 
 HOSTILE = "[bold red]x[/] \x1b]0;title\x07 \x1b[2J \u202e"
 ESCAPED = r"[bold red]x[/] \x1b]0;title\x07 \x1b[2J \u202e"

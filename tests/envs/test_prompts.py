@@ -5,7 +5,7 @@ import pytest
 
 from grpoctl import Context, Message, UsageError
 from grpoctl.core.settings import DataSettings
-from grpoctl.inputs.plugins import find_env
+from grpoctl.inputs.code.plugins import find_env
 
 SPLITS = ("train", "val", "test")
 

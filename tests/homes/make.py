@@ -15,8 +15,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tiny import make_model
 
 import grpoctl
-from grpoctl.phases import configuration
 from grpoctl.reporting import plots
+from grpoctl.session.settings import configuration
 
 QUERIES = [
     "SELECT * FROM runs",

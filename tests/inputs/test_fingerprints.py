@@ -2,7 +2,7 @@ import textwrap
 
 import pytest
 
-from grpoctl.inputs.fingerprints import Fingerprint
+from grpoctl.inputs.code.fingerprints import Fingerprint
 
 SCRIPT = """
 import functools, re

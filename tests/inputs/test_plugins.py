@@ -5,7 +5,15 @@ from pathlib import Path
 import pytest
 
 from grpoctl import Env, UsageError
-from grpoctl.inputs.plugins import RewardSpec, absolute, code_hash, find_env, find_function, find_reward, parse_reward
+from grpoctl.inputs.code.plugins import (
+    RewardSpec,
+    absolute,
+    code_hash,
+    find_env,
+    find_function,
+    find_reward,
+    parse_reward,
+)
 
 PLAIN_ENV = """
 class Game:

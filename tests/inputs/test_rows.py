@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grpoctl import UsageError, read_rows
-from grpoctl.inputs.table_rows import table_rows
+from grpoctl.inputs.data.table_rows import table_rows
 
 ROWS = [{"prompt": 'Café, "olé"; two\nlines', "answer": "007"}, {"prompt": "€5?", "answer": "7"}]
 CSV = 'prompt,answer\n"Café, ""olé""; two\nlines",007\n€5?,7\n'

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rollout.rig import assert_same, groups_of, load, rows_of, stock, stock_logprobs, tokens
 
-from grpoctl.models.flex import BLOCK, FlexTree
-from grpoctl.models.tree import PrefixTree
+from grpoctl.models.prefix.flex import BLOCK, FlexTree
+from grpoctl.models.prefix.tree import PrefixTree
 
 
 def as_blocks(counts, columns):

@@ -8,9 +8,9 @@ from rollout.rig import assert_same, flat, groups_of, load, make_learner, stock,
 from safetensors.torch import load_file, save_file
 
 from grpoctl.core.settings import LoraSettings, ModelSettings
-from grpoctl.models import linears
 from grpoctl.models.base import describe_base
-from grpoctl.models.packed import Packed, can_pack, pack
+from grpoctl.models.cpu import linears
+from grpoctl.models.cpu.packed import Packed, can_pack, pack
 from grpoctl.models.policy import Policy
 
 packing = pytest.mark.skipif(not can_pack(), reason="weights are packed only on x86 CPUs")
@@ -37,7 +37,7 @@ def test_fused_layers_are_taken_and_give_the_stock_logprobs_and_gradients(
         weight += 0.1 * torch.randn_like(weight) if name.endswith("bias") or bits == 24 else 0
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     if not lean:
-        monkeypatch.setattr("grpoctl.models.lean.MODEL_TYPES", ())
+        monkeypatch.setattr("grpoctl.models.cpu.lean.MODEL_TYPES", ())
     policy = load(str(folder))
     calls, before, (model, theirs) = watch_the_lora(policy), flat(policy.network.model.parameters()), stock(policy)
     packed, times = [], Packed.times
@@ -142,6 +142,6 @@ def test_the_last_layer_goes_on_only_with_the_nodes_that_predict_a_wanted_token(
 
 
 def test_the_self_check_drops_a_lean_pass_that_differs(tiny_model, monkeypatch):
-    monkeypatch.setattr("grpoctl.models.lean.silu", torch.relu)
+    monkeypatch.setattr("grpoctl.models.cpu.lean.silu", torch.relu)
     network = load(tiny_model).network
     assert network.fused and network.shares_prefixes and network.lean is None

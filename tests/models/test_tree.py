@@ -4,8 +4,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from rollout.rig import assert_same, load, stock, stock_logprobs, take_gradient, tokens
 
-from grpoctl.models.lean_attention import PIECE
-from grpoctl.models.tree import CUT_AT, MERGE_UP_TO, PrefixTree
+from grpoctl.models.cpu.lean_attention import PIECE
+from grpoctl.models.prefix.tree import CUT_AT, MERGE_UP_TO, PrefixTree
 
 EDGES = [edge + step for edge in (PIECE, 2 * PIECE, MERGE_UP_TO, CUT_AT) for step in (-1, 0, 1, 2)]
 LENGTHS = st.integers(1, 12) | st.sampled_from(EDGES)

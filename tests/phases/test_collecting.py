@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import grpoctl
 from grpoctl import UsageError
 from grpoctl.core.episode import Episode
-from grpoctl.phases.picking import parse_seeds, seed_indices
+from grpoctl.session.data.picking import parse_seeds, seed_indices
 
 FLAKY = """
     import os

@@ -5,10 +5,10 @@ from warm_starts import save_rows
 
 from grpoctl import UsageError
 from grpoctl.core.layers import build
-from grpoctl.phases.configuration import Asked, configure
-from grpoctl.phases.warm_start_rows import from_file
 from grpoctl.registry.home import open_home
 from grpoctl.registry.runs import get_run, update_run
+from grpoctl.session.data.warm_start_rows import from_file
+from grpoctl.session.settings.configuration import Asked, configure
 
 ROWS = [{"q": f"{n}+1", "meta": {"gold": n + 1}, "wrong": n, "note": "x"} for n in range(12)]
 COLUMNS = ["--prompt", "Add {q}", "--answer", "meta.gold", "--system", "Be brief."]

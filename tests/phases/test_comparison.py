@@ -6,7 +6,7 @@ from stored_runs import episode, store_run
 
 import grpoctl
 from grpoctl.core.layers import build
-from grpoctl.phases.provenance import reward_input_hashes
+from grpoctl.session.origins.provenance import reward_input_hashes
 
 POLICY = """
     def reply(messages):
@@ -131,7 +131,7 @@ def test_a_reward_is_told_by_its_code_and_not_by_its_name_or_its_place(cli, scri
 
 
 def test_an_environment_of_ones_own_is_not_the_installed_one_of_its_name(cli, write):
-    write("own.py", "from grpoctl.inputs.plugins import find_env\nclass extract(find_env('extract')): pass\n")
+    write("own.py", "from grpoctl.inputs.code.plugins import find_env\nclass extract(find_env('extract')): pass\n")
     for env in ("extract", "own.py:extract"):
         cli("eval", "--env", env, "--policy", "expert", "--seeds", "0:2")
     assert "is extract against own.py:extract" in cli("compare", "run1", "run2", status=2).stderr

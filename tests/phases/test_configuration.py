@@ -1,7 +1,7 @@
 import pytest
 
-from grpoctl.phases.configuration import Asked, configure
 from grpoctl.registry.home import open_home
+from grpoctl.session.settings.configuration import Asked, configure
 
 
 def settings_of(cli, *arguments):

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 @pytest.fixture
 def doctor(cli, tiny_model, monkeypatch):
     monkeypatch.setattr("huggingface_hub.get_token", lambda: None)
-    monkeypatch.setattr("grpoctl.phases.doctor.LOW_DISK", 0)
+    monkeypatch.setattr("grpoctl.phases.upkeep.doctor.LOW_DISK", 0)
     return lambda *options, status=0: cli.json("doctor", "--model", tiny_model, *options, status=status)
 
 

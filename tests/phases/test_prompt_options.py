@@ -5,10 +5,10 @@ import pytest
 from rollout.rig import Dictated
 from tiny import IM_END, tokenizer
 
-from grpoctl.phases.conditions import PROMPTING, sampling_conditions
 from grpoctl.registry.episodes import EpisodeStore
 from grpoctl.registry.home import open_home
 from grpoctl.registry.runs import get_run
+from grpoctl.session.origins.conditions import PROMPTING, sampling_conditions
 
 TEMPLATES = files("trl") / "chat_templates"
 SEEN = """
@@ -32,7 +32,7 @@ def stored(name):
 )
 def test_rewards_know_that_the_template_opened_the_thought(cli, write, tiny_model, monkeypatch, prompt, reply, parts):
     sampler = Dictated([[*tokenizer().encode(reply), IM_END]])
-    monkeypatch.setattr("grpoctl.phases.session.local_sampler", lambda *_: sampler)
+    monkeypatch.setattr("grpoctl.session.session.local_sampler", lambda *_: sampler)
     write("rows.jsonl", json.dumps({"prompt": prompt, "answer": 42}))
     write("own.py", SEEN)
     rewards = [word for name in parts for word in ("--reward", name)]

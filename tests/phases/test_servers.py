@@ -15,7 +15,7 @@ import pytest
 from grpoctl.core.settings import ModelSettings, SamplerSettings
 from grpoctl.registry.episodes import EpisodeStore
 from grpoctl.registry.home import open_home
-from grpoctl.rollout.vllm_process import arguments
+from grpoctl.rollout.samplers.vllm_process import arguments
 
 QUICK = ["--num-generations", 3, "--groups-per-step", 2, "--steps", 3, "--learning-rate", 0.003, "--temperature", 0.8]
 

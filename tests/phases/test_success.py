@@ -103,7 +103,7 @@ def test_a_function_added_to_an_environment_does_not_decide_its_success(cli, row
     [("reward", "Quote it"), (">=1", "not NAME>=X"), ("reward>=nan", "not NAME>=X"), ("corect>=2", "mean 'correct'")],
 )
 def test_a_bad_rule_is_refused_before_weights_load(cli, rows, tiny_model, monkeypatch, rule, message):
-    monkeypatch.setattr("grpoctl.phases.session.Session.load", None)
+    monkeypatch.setattr("grpoctl.session.session.Session.load", None)
     refused = cli("train", *rows, *rewarded("correct"), "--model", tiny_model, "--success", rule, status=2)
     assert message in refused.stderr
     assert cli.json("runs") == []
@@ -181,8 +181,8 @@ def test_only_a_rule_can_call_a_constant_reward_solved(train):
 @pytest.mark.parametrize(("body", "ended"), [("3", "solved"), ("1 if n % 3 else None", "finished")])
 def test_a_run_that_an_earlier_release_began_keeps_its_rule_for_stopping(cli, train, monkeypatch, body, ended):
     with monkeypatch.context() as earlier:
-        earlier.setattr("grpoctl.phases.successes.one_is_the_top", lambda *_: True)
-        earlier.setattr("grpoctl.phases.successes.Successes.at_the_top", lambda *_: True)
+        earlier.setattr("grpoctl.session.successes.one_is_the_top", lambda *_: True)
+        earlier.setattr("grpoctl.session.successes.Successes.at_the_top", lambda *_: True)
         train(body, "--steps", 1, "--groups-per-step", 8)
     with open_home() as home:
         provenance = get_run(home, "t").provenance

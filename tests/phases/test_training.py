@@ -106,7 +106,7 @@ def kept(home, kind="checkpoints"):
 
 @pytest.fixture
 def scripted_validation(letters, write, monkeypatch):
-    from grpoctl.phases import training
+    from grpoctl.phases.training import loop as training
 
     scores, real = {0: 0.0, 1: 0.2, 2: 0.9, 3: 0.4, 4: 0.3}, training.evaluate
 

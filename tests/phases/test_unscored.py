@@ -13,7 +13,7 @@ from stored_runs import episode, live_run, store_run
 
 import grpoctl
 from grpoctl.core.figures import number
-from grpoctl.phases.checkpoints import best_checkpoint
+from grpoctl.registry.checkpoints import best_checkpoint
 from grpoctl.registry.runs import get_run
 from grpoctl.reporting.differences import paired
 from grpoctl.reporting.statistics import paired_means, pass_at_k
@@ -93,7 +93,9 @@ def test_an_unscored_episode_is_a_failed_try():
 )
 def test_the_best_checkpoint_is_not_the_one_with_the_most_unscored(home, monkeypatch, rewards, unscored, best):
     series = {"val/reward": rewards, "val/unscored": unscored, "val/scored": [10 - count for count in unscored]}
-    monkeypatch.setattr("grpoctl.phases.checkpoints.stored_files", lambda *_: [SimpleNamespace(step=n) for n in (1, 2)])
+    monkeypatch.setattr(
+        "grpoctl.registry.checkpoints.stored_files", lambda *_: [SimpleNamespace(step=n) for n in (1, 2)]
+    )
     with live_run("t", kind="train", metrics={name: dict(enumerate(values)) for name, values in series.items()}) as at:
         assert best_checkpoint(at, get_run(at, "t")).step == best
 

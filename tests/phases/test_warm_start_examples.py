@@ -51,7 +51,7 @@ def prepare(home, tiny_model, monkeypatch):
             getattr(grpoctl, kind)({"model.name": tiny_model, **given, **(settings or {})})
         return seen
 
-    monkeypatch.setattr("grpoctl.phases.warm_start._train", stop)
+    monkeypatch.setattr("grpoctl.phases.training.warm_start._train", stop)
     return prepare
 
 
@@ -116,11 +116,11 @@ def test_an_end_of_turn_marker_inside_a_reply_stays_text(prepare):
 @pytest.mark.parametrize("restart", [False, True])
 def test_a_scripts_episode_gets_the_tokens_of_a_model_that_said_the_same(prepare, two_turns, write, restart):
     from grpoctl.core.settings import RolloutSettings
-    from grpoctl.inputs.plugins import find_env
+    from grpoctl.inputs.code.plugins import find_env
     from grpoctl.rollout.chat import Chat
     from grpoctl.rollout.play import Play
     from grpoctl.rollout.players import Model, ModelPlayer
-    from grpoctl.rollout.sampler import Decoding
+    from grpoctl.rollout.samplers.sampler import Decoding
 
     grpoctl.collect(two_turns | {"rollout.policy": "expert", "env.args.restart": restart, "rollout.max_tasks": 1})
     replies = iter(["hello", "bye"])
@@ -221,7 +221,7 @@ def test_what_cannot_be_learnt_is_skipped_by_line_and_nothing_is_cut(prepare, ca
 @pytest.fixture
 def refusal(cli, tiny_model, monkeypatch):
     def refusal(*arguments):
-        monkeypatch.setattr("grpoctl.phases.session.Session.load", lambda *_, **__: pytest.fail("weights loaded"))
+        monkeypatch.setattr("grpoctl.session.session.Session.load", lambda *_, **__: pytest.fail("weights loaded"))
         before = cli.json("runs")
         error = cli.json(*arguments, "--model", tiny_model, status=2)["error"]
         assert cli.json("runs") == before

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from grpoctl import Context, Message, Task, UsageError
 from grpoctl.core.episode import Episode
 from grpoctl.core.settings import RewardSettings
-from grpoctl.inputs.plugins import find_reward
-from grpoctl.rollout.reward_functions import RewardFunctions
+from grpoctl.inputs.code.plugins import find_reward
+from grpoctl.rollout.grading.functions import RewardFunctions
 
 NAMES = [
     "exact_match",

@@ -6,7 +6,7 @@ import pytest
 
 from grpoctl import Context, Task, UsageError
 from grpoctl.core.settings import RewardSettings
-from grpoctl.rollout.reward_functions import RewardFunctions
+from grpoctl.rollout.grading.functions import RewardFunctions
 
 GOOD = {"Answer": "7", "letter": "B", "schema": {"type": "object"}, "tools": [{"name": "f"}]}
 BAD = [

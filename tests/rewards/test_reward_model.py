@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 import grpoctl
 from grpoctl import UsageError
-from grpoctl.inputs.plugins import parse_reward
+from grpoctl.inputs.code.plugins import parse_reward
 
 PROMPT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello?"}]
 REPLIES = ["hello", "", "A much longer reply than the others.", "hello", "é中"]
@@ -97,8 +97,8 @@ def test_a_model_is_named_by_its_last_part():
 
 def test_a_run_loads_its_model_once_however_many_workers_it_has(cli, write, monkeypatch):
     stock, words = classifier(Path("rm"))
-    loaded, load = [], grpoctl.rollout.reward_worker.RewardWorker.load
-    monkeypatch.setattr("grpoctl.rollout.reward_worker.RewardWorker.load", lambda self: loaded.append(1) or load(self))
+    loaded, load = [], grpoctl.rollout.grading.worker.RewardWorker.load
+    monkeypatch.setattr("grpoctl.rollout.grading.worker.RewardWorker.load", lambda self: loaded.append(1) or load(self))
     options = ["--data", write("tasks.txt", "a\nb\nc"), "--policy", "noop", "--set", "reward.workers=4"]
     result = cli.json("collect", *options, "--reward", "model:rm@2", "--reward-arg", "rm.batch_size=2")
     chats = [[{"role": "user", "content": prompt}, *said("")] for prompt in "abc"]

@@ -19,9 +19,9 @@ from grpoctl.models.policy import Policy
 from grpoctl.rollout.chat import Chat
 from grpoctl.rollout.engine import Engine
 from grpoctl.rollout.players import Model
-from grpoctl.rollout.row_sampler import RowSampler
-from grpoctl.rollout.sampler import Decoding
-from grpoctl.rollout.tree_sampler import TreeSampler
+from grpoctl.rollout.samplers.row_sampler import RowSampler
+from grpoctl.rollout.samplers.sampler import Decoding
+from grpoctl.rollout.samplers.tree_sampler import TreeSampler
 
 LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 

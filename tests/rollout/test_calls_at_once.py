@@ -13,9 +13,9 @@ from reward_rig import gone, group, load_rewards, rewards  # noqa: F401
 
 from grpoctl import RunError, UsageError
 from grpoctl.core.progress import log
-from grpoctl.inputs.plugins import parse_reward
-from grpoctl.rollout import reward_waits
-from grpoctl.rollout.reward_call import Needs
+from grpoctl.inputs.code.plugins import parse_reward
+from grpoctl.rollout.grading import waits as reward_waits
+from grpoctl.rollout.grading.call import Needs
 
 HEAD = """
 import asyncio, os, re, signal, time

@@ -11,9 +11,9 @@ from grpoctl.core.settings import RolloutSettings
 from grpoctl.core.task import Task
 from grpoctl.rollout import passes
 from grpoctl.rollout.engine import Engine
+from grpoctl.rollout.grading.waits import Waits
 from grpoctl.rollout.passes import Grading, Group, Pass
 from grpoctl.rollout.players import Reply
-from grpoctl.rollout.reward_waits import Waits
 
 
 class Store(dict):

@@ -12,10 +12,10 @@ from transformers import PreTrainedTokenizerFast
 
 from grpoctl import Message, Step, UsageError
 from grpoctl.core.settings import RolloutSettings
-from grpoctl.phases.warm_start_tokens import Demonstration, tokenised, transcript
 from grpoctl.rollout.chat import Chat
 from grpoctl.rollout.players import Model, Reply
-from grpoctl.rollout.sampler import Decoding
+from grpoctl.rollout.samplers.sampler import Decoding
+from grpoctl.session.data.warm_start_tokens import Demonstration, tokenised, transcript
 
 QWEN = (files("trl") / "chat_templates/qwen3_5_think.jinja").read_text()
 WORDS = tokenizer()

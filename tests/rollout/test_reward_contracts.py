@@ -16,7 +16,7 @@ from grpoctl.core.settings import RolloutSettings
 from grpoctl.rollout.chat import Chat
 from grpoctl.rollout.play import Play
 from grpoctl.rollout.players import Model, ModelPlayer
-from grpoctl.rollout.sampler import Decoding
+from grpoctl.rollout.samplers.sampler import Decoding
 
 CALL = '<tool_call>\n{"name": "add", "arguments": {"terms": "two, three"}}\n</tool_call>'
 XML = "<tool_call>\n<function=add>\n<parameter=terms>\ntwo, three\n</parameter>\n</function>\n</tool_call>"

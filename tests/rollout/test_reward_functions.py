@@ -12,7 +12,7 @@ from reward_rig import TASK, gone, group, load_rewards, rewards  # noqa: F401
 
 from grpoctl import Context, RunError, Task, UsageError
 from grpoctl.core.settings import RewardSettings
-from grpoctl.rollout.reward_functions import RewardFunctions
+from grpoctl.rollout.grading.functions import RewardFunctions
 
 
 def test_weighted_values_add_to_the_environments_share(load):
@@ -181,7 +181,7 @@ def test_the_worker_and_its_children_die_with_a_killed_parent(tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     Path("r.py").write_text(SPIN)
     script = (
-        "from grpoctl.rollout.reward_functions import *\n"
+        "from grpoctl.rollout.grading.functions import *\n"
         "RewardFunctions(RewardSettings(functions=['r.py:f']), Context('o', '.')).grade([Episode(Task('t'))], 0)"
     )
     with subprocess.Popen([sys.executable, "-c", script]) as parent:

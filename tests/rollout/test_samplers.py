@@ -21,9 +21,10 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from grpoctl.core.errors import RunError
 from grpoctl.models.logprobs import chosen_logprobs
-from grpoctl.rollout import engine, row_sampler, tree_sampler
-from grpoctl.rollout.picking import pick_tokens
-from grpoctl.rollout.sampler import Decoding, Request
+from grpoctl.rollout import engine
+from grpoctl.rollout.samplers import row_sampler, tree_sampler
+from grpoctl.rollout.samplers.picking import pick_tokens
+from grpoctl.rollout.samplers.sampler import Decoding, Request
 
 TASKS = ("Hi", "A longer question, so that the others need padding.", "Hi there")
 OFTEN = frozenset(range(2, 40))  # Stop ids that end replies at many lengths.

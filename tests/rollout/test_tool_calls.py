@@ -6,12 +6,12 @@ from tiny import CHATML, IM_END, tokenizer
 from grpoctl import Env, Message, Step, Task
 from grpoctl.core.episode import Episode
 from grpoctl.core.settings import RolloutSettings
-from grpoctl.phases.warm_start_tokens import Demonstration, tokenised
 from grpoctl.rollout.chat import Chat
 from grpoctl.rollout.play import Play
 from grpoctl.rollout.players import Model, ModelPlayer, Reply, ScriptedPlayer
-from grpoctl.rollout.sampler import Decoding
+from grpoctl.rollout.samplers.sampler import Decoding
 from grpoctl.rollout.tools import read_plain
+from grpoctl.session.data.warm_start_tokens import Demonstration, tokenised
 
 PARAMETERS = {
     "type": "object",

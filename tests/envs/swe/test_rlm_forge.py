@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from grpoctl.rollout.tree_sampler import TreeSampler
+from grpoctl.rollout.samplers.tree_sampler import TreeSampler
 
 
 @pytest.mark.parametrize("sandbox_settings", ["bubblewrap"], indirect=True)

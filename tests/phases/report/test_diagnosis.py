@@ -2,7 +2,7 @@ import pytest
 from stored_runs import episode, live_run, store_run
 
 from grpoctl.core.layers import FIELDS
-from grpoctl.phases.diagnosing import findings
+from grpoctl.phases.inspection.diagnosing import findings
 from grpoctl.registry.home import open_home
 from grpoctl.registry.runs import get_run
 

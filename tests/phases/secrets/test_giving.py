@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import grpoctl
-from grpoctl.inputs.fingerprints import Fingerprint
+from grpoctl.inputs.code.fingerprints import Fingerprint
 
 GATE = """
     from pathlib import Path

@@ -118,7 +118,7 @@ def test_a_run_that_began_without_the_added_tokens_goes_on_without_them(cli, tra
 
 def test_a_server_is_refused_before_it_is_asked(train, tiny_model, monkeypatch):
     make_adapter(tiny_model, **ROWS)
-    monkeypatch.setattr("grpoctl.rollout.vllm_process.find_vllm", lambda _: "vllm")
+    monkeypatch.setattr("grpoctl.rollout.samplers.vllm_process.find_vllm", lambda _: "vllm")
     assert "--sampler local" in train("--adapter", "start", "--sampler", "vllm", status=2)["error"]
 
 

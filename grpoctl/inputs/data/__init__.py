@@ -1,0 +1,1 @@
+"""Users' data: from a file to rows, and from rows to tasks."""

@@ -1,0 +1,1 @@
+"""Passes that are tuned for a CPU."""

@@ -1,0 +1,1 @@
+"""Computing each distinct prefix once."""

@@ -1,0 +1,1 @@
+"""`runs`, `show`, `sql` and `check`."""

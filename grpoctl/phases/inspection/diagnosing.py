@@ -1,0 +1,34 @@
+"""A run's diagnosis, from its metrics and a sample of its episodes. `show` calls it, so it stays light."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from ...registry.grades import Grade, last_pass, some_grades
+from ...registry.home import Home
+from ...registry.metrics import read_metrics
+from ...registry.runs import Run
+from ...reporting.diagnosis import diagnose
+from ...reporting.symptoms import Symptoms, windows
+
+SAMPLE = 500
+
+
+def findings(home: Home, run: Run) -> list[dict[str, str]]:
+    """Each has a `name`, its `evidence`, and a `cure`."""
+    metrics = {
+        name: {step: value for step, value in series if math.isfinite(value)}
+        for name, series in read_metrics(home, run.name).items()
+    }
+    steps = sorted(metrics.get("groups_with_signal", ()))
+    first, _, last = windows(steps)
+    early, recent = _sample(home, run, first), _sample(home, run, last)
+    if not steps and (latest := last_pass(home, run.name)):
+        recent = some_grades(home, run.name, *latest, SAMPLE)
+    early = [] if first == last else early
+    symptoms = Symptoms(run.played_as, run.status == "running", run.settings, metrics, steps, early, recent)
+    return [asdict(finding) for finding in diagnose(symptoms)]
+
+
+def _sample(home: Home, run: Run, steps: Sequence[int]) -> list[Grade]:
+    return [grade for step in steps for grade in some_grades(home, run.name, step, "train", SAMPLE // len(steps))]

@@ -1,0 +1,1 @@
+"""`export` and `push`, and what must stay private."""

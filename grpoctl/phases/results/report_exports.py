@@ -1,0 +1,86 @@
+"""The report's figures and the runs' episodes, for other programs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TextIO
+
+from ...registry.episodes import EpisodeStore
+from ...registry.home import Home
+from ...registry.metrics import read_metrics
+from ...registry.runs import Run, lineage
+from ...registry.scans import episode_rows
+from ...reporting.sheets import strict_json, write_csv
+from ..inspection.diagnosing import findings
+from .report_results import Pair, Played
+
+Row = dict[str, Any]
+
+ABOUT = ("kind", "status", "env", "model", "parent")
+FIGURES = ("label", "step", "split", "episodes", "tasks", "scored", "errors", "mean_reward", "ci_low", "ci_high")
+MORE_FIGURES = ("success_rate", "success_low", "success_high", "mean_tokens")
+UNSCORED = ("unscored", "success_rate_all")
+AGAINST = {"baseline": "a", "delta": "delta", "delta_low": "ci_low", "delta_high": "ci_high"} | {
+    key: key for key in ("p_value", "verdict", "gained", "lost")
+}
+EPISODE_COLUMNS = (
+    *("run", "step", "split", "task_id", "scenario", "difficulty", "group", "sample", "teacher", "outcome", "reward"),
+    *("success", "parts", "error", "seconds", "reply_tokens", "prompt", "reply"),
+)
+
+
+def summary_of(home: Home, runs: Sequence[Run], results: Sequence[Sequence[Played]], pairs: Sequence[Pair]) -> Row:
+    return {
+        "runs": [_run(home, run, played) for run, played in zip(runs, results, strict=True)],
+        "comparisons": [
+            {"a": p.a.label, "b": p.b.label, "verdict": None, **(p.difference or {}), "caveats": p.caveats}
+            for p in pairs
+        ],
+    }
+
+
+def write_summary(file: TextIO, suffix: str, home: Home, runs: Sequence[Run], summary: Row) -> None:
+    if suffix == ".json":
+        whole = [
+            row | {"settings": run.settings, "metrics": read_metrics(home, run.name)}
+            for run, row in zip(runs, summary["runs"], strict=True)
+        ]
+        file.write(strict_json(summary | {"runs": whole}, indent=2) + "\n")
+    else:
+        rows = list(_summary_rows(summary))
+        parts = sorted({column for row in rows for column in row if column.startswith("reward/")})
+        write_csv(file, ["run", *ABOUT, *FIGURES, *MORE_FIGURES, *AGAINST, "findings", *UNSCORED, *parts], rows)
+
+
+def write_episodes(file: TextIO, suffix: str, home: Home, runs: Sequence[Run]) -> None:
+    rows = (row for run in runs for row in episode_rows(home, run.name))
+    if suffix == ".jsonl":
+        file.writelines(strict_json(row) + "\n" for row in rows)
+    else:
+        write_csv(file, EPISODE_COLUMNS, map(_with_texts, rows))
+
+
+def _run(home: Home, run: Run, results: Sequence[Played]) -> Row:
+    return {
+        **{key: getattr(run, key) for key in ("name", *ABOUT, "created_at", "error")},
+        "lineage": [ancestor.name for ancestor in lineage(home, run)],
+        "stored_episodes": EpisodeStore(home, run.name).count(),
+        "results": [played.figures for played in results],
+        "findings": findings(home, run),
+    }
+
+
+def _summary_rows(summary: Row) -> Iterator[Row]:
+    """One for each result, with the first comparison in which it is B. A run without results still has a row."""
+    for run in summary["runs"]:
+        about = {**run, "run": run["name"], "findings": "; ".join(finding["name"] for finding in run["findings"])}
+        for figures in run["results"] or [{}]:
+            label = figures.get("label")
+            against: Row = next((row for row in summary["comparisons"] if row["b"] == label), {})
+            parts = {f"reward/{name}": mean for name, mean in figures.get("parts", {}).items()}
+            yield about | figures | parts | {column: against.get(key) for column, key in AGAINST.items()}
+
+
+def _with_texts(row: Mapping[str, Any]) -> Row:
+    """A cell holds no conversation, so it gets the prompt's last message and the last reply."""
+    prompt, rest = row["messages"][: row["prompt_messages"]], row["messages"][row["prompt_messages"] :]
+    replies = [message["content"] for message in rest if message["role"] == "assistant"]
+    return {**row, "prompt": prompt[-1]["content"] if prompt else None, "reply": replies[-1] if replies else None}

@@ -1,0 +1,80 @@
+"""`--from-run` for `sft` and `dpo`: which of a run's stored episodes to learn from."""
+
+import statistics
+from dataclasses import replace
+from itertools import groupby
+
+from ...core.episode import Episode
+from ...core.errors import UsageError
+from ...core.progress import log
+from ...learning.advantages import has_signal
+from ...registry.episodes import EpisodeStore
+from ...registry.runs import TRAINING_KINDS, Run, get_run
+from ...session.data.warm_start_tokens import Demonstration
+from ...session.session import Session
+
+Groups = list[list[Episode]]
+
+
+def from_run(session: Session, name: str) -> list[Demonstration]:
+    source = get_run(session.home, name)
+    if source.status != "done":
+        raise UsageError(f"{name} is {source.status}. Finish it first: grpoctl resume {name}")
+    stored = EpisodeStore(session.home, name).read(split="train" if source.played_as in TRAINING_KINDS else None)
+    scored = [episode for episode in stored if episode.graded and episode.reward is not None]
+    if not scored:
+        raise UsageError(f"{name} has no scored episodes to learn from. Make some with `grpoctl collect`.")
+    if any(episode.turns for episode in scored) and _tokenizer(source) != _tokenizer(session.run):
+        log.info(f"{name} was played with another tokenizer or chat template, so its text is encoded anew.")
+        scored = [replace(episode, turns=()) for episode in scored]
+    if session.settings.rollout.system != source.settings["rollout"].get("system"):
+        log.warning(f"The episodes of {name} keep the prompts that they were played with. --system is for evaluation.")
+    groups = [list(group) for _, group in groupby(scored, lambda episode: (episode.step, episode.group))]
+    if session.run.kind == "dpo":
+        chosen = _pairs(groups, name)
+    else:
+        chosen = _best(groups, name, session.settings.warm_start.min_reward)
+    return [Demonstration(f"task {sides[0].task.source or sides[0].task.id}", sides) for sides in chosen]
+
+
+def _tokenizer(run: Run) -> tuple[str | None, str | None]:
+    return run.provenance.get("pins", {}).get("the tokenizer"), run.hashes.get("the chat template file")
+
+
+def _reward(episode: Episode) -> float:
+    return episode.reward or 0.0
+
+
+def _pairs(groups: Groups, name: str) -> list[tuple[Episode, ...]]:
+    untied = [group for group in groups if len(group) > 1 and has_signal(list(map(_reward, group)))]
+    if not untied:
+        raise UsageError(
+            f"The rewards tie in all {len(groups)} groups of {name}, so no episode is preferred to another. "
+            f"Collect with a higher --temperature or --num-generations, or use `grpoctl sft --from-run {name}`."
+        )
+    log.info(f"{len(untied)} of the {len(groups)} groups of {name} do not tie: each gives its best and worst episode.")
+    return [(max(group, key=_reward), min(group, key=_reward)) for group in untied]
+
+
+def _best(groups: Groups, name: str, min_reward: float | None) -> list[tuple[Episode, ...]]:
+    """The distinct episodes at the top of their group, if they are also good by the standard of the whole run."""
+    episodes = [episode for group in groups for episode in group]
+    rewards = list(map(_reward, episodes))
+    if min_reward is None and any(episode.success for episode in episodes):
+        standard, good = "succeeded", [[e for e in group if e.success] for group in groups]
+    else:
+        if min_reward is None and not has_signal(rewards) and any(e.success is False for e in episodes):
+            raise UsageError(
+                f"No episode of {name} succeeded, and all have the reward {rewards[0]:g}, so none is worth imitating. "
+                "Collect with --policy expert or a stronger model."
+            )
+        floor = statistics.mean(rewards) if min_reward is None else min_reward
+        standard, good = f"scored {floor:.3g} or more", [[e for e in group if _reward(e) >= floor] for group in groups]
+    best: list[tuple[Episode, ...]] = []
+    for group in filter(None, good):
+        top = max(map(_reward, group))
+        best += [(e,) for e in {repr(e.messages): e for e in group if _reward(e) == top}.values()]
+    if not best:
+        raise UsageError(f"No episode of {name} {standard}: its best is {max(rewards):g}. Lower warm_start.min_reward.")
+    log.info(f"{len(best)} distinct episodes of the {len(episodes)} in {name} {standard} and lead their group.")
+    return best

@@ -1,0 +1,105 @@
+"""A warm start's examples: read, kept apart from the held-out tasks, and tokenised, all before any weights load."""
+
+from jinja2 import TemplateError
+
+from ...core.episode import Episode
+from ...core.errors import UsageError
+from ...core.progress import log
+from ...core.task import Task
+from ...models.network import Row
+from ...rollout.chat import Chat
+from ...session.data.layouts import announce
+from ...session.data.warm_start_rows import from_file
+from ...session.data.warm_start_tokens import Demonstration, tokenised
+from ...session.environment import refuse_own_markup
+from ...session.origins.seen import prompt_key
+from ...session.session import Session
+from ...session.settings.configuration import has_tasks
+from .warm_start_episodes import from_run
+
+
+def examples(session: Session) -> list[list[list[Row]]]:
+    """Each example's sides, and each side's contexts."""
+    settings, chat = session.settings, session.chat
+    if path := settings.warm_start.data:
+        used = announce(path, settings.warm_start, session.run.kind)
+        session.note(columns=session.run.provenance["columns"] | {path: used})
+        found = from_file(settings, session.run.kind)
+        firsts = ((example.source, example.sides[0]) for example in found)
+        refuse_own_markup(((at, e.messages[: e.prompt_messages]) for at, e in firsts if isinstance(e, Episode)), chat)
+    else:
+        found = from_run(session, settings.train.from_run or "")
+    tasks = Tasks(session)
+    kept = [demonstration for demonstration in found if not tasks.holds_out(demonstration)]
+    if not kept:
+        raise UsageError(f"All {len(found)} examples are of val or test tasks, which are held out. Use train tasks.")
+    if len(kept) < len(found):
+        log.info(f"Left out {len(found) - len(kept)} of {len(found)} examples: their tasks are held out.")
+    usable = _usable(kept, chat)
+    session.pin("the examples", [_content(demonstration) for demonstration, _ in usable])
+    session.note(trained_on=sorted({name for demonstration, _ in usable for name in tasks.ids(demonstration)}))
+    return [sides for _, sides in usable]
+
+
+class Tasks:
+    """The environment's tasks, to be known by their id or, as in a file's rows, by their prompt."""
+
+    def __init__(self, session: Session) -> None:
+        world, any_tasks = session.world, has_tasks(session.run.settings)
+        train = world.tasks("train") if any_tasks else []
+        held_out = [*world.tasks("val"), *world.tasks("test")] if any_tasks else []
+        self._train, self._held_out = {task.id for task in train}, {task.id for task in held_out}
+        self._system = session.settings.rollout.system
+        self._by_prompt: dict[str, set[str]] = {}
+        everything: list[Task] = [*train, *held_out]
+        for task, prompt in zip(everything, world.prompts(everything), strict=True):
+            if prompt:
+                self._by_prompt.setdefault(prompt_key(prompt, self._system), set()).add(task.id)
+
+    def ids(self, demonstration: Demonstration) -> set[str]:
+        side = demonstration.sides[0]
+        if not isinstance(side, Episode):
+            return set()
+        if side.task.id in self._train or side.task.id in self._held_out:
+            return {side.task.id}
+        key = prompt_key(side.messages[: side.prompt_messages], self._system)
+        return {side.task.id or key} | self._by_prompt.get(key, set())
+
+    def holds_out(self, demonstration: Demonstration) -> bool:
+        return not self._held_out.isdisjoint(self.ids(demonstration))
+
+
+def _usable(found: list[Demonstration], chat: Chat) -> list[tuple[Demonstration, list[list[Row]]]]:
+    usable = []
+    skipped: dict[str, list[str]] = {}
+    for demonstration in found:
+        try:
+            sides = tokenised(demonstration, chat)
+        except TemplateError as error:
+            raise UsageError(f"{demonstration.source}: the chat template refuses this chat: {error}") from error
+        if fault := _fault(sides, chat.max_context):
+            skipped.setdefault(fault, []).append(demonstration.source)
+        else:
+            usable.append((demonstration, sides))
+    notes = [
+        f"{len(sources)} example(s) {fault}: {', '.join(sources[:10])}{', ...' if sources[10:] else ''}"
+        for fault, sources in skipped.items()
+    ]
+    if not usable:
+        raise UsageError(f"Nothing is left to train on. {'; '.join(notes)}")
+    for note in notes:
+        log.warning(f"Skipping {note}")
+    return usable
+
+
+def _fault(sides: list[list[Row]], max_context: int) -> str | None:
+    if any(len(ids) > max_context for side in sides for ids, _ in side):
+        return f"too long for the context of {max_context} tokens"
+    if not all(any(positions for _, positions in side) for side in sides):
+        return "with no token to learn"
+    return "whose chosen and rejected sides are the same" if sides[1:] == sides[:1] else None
+
+
+def _content(demonstration: Demonstration) -> list[object]:
+    """Not the tokens, which change overnight under a template that tells the date."""
+    return [[m.to_dict() for m in side.messages] if isinstance(side, Episode) else side for side in demonstration.sides]

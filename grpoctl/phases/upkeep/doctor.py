@@ -1,0 +1,151 @@
+"""`doctor`: auditing the machine before a long run. It makes no run and loads no weights."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import Requirement
+
+from ...core.env import Context
+from ...core.errors import RunError, UsageError
+from ...core.settings import Settings
+from ...registry.home import home_path, open_home
+from ...sandbox.choose import open_sandbox, remove_leftovers
+from ...session.origins.provenance import LIBRARIES
+from ...session.settings.configuration import Asked, configure
+
+OPTIONAL = ("accelerate", "huggingface_hub", "vllm", "unsloth", "ray")
+LOW_DISK = 5e9
+PROMPT_TOKENS = OBSERVATION_TOKENS = 512
+
+Finding = tuple[str, str]
+"""`ok`, `note` or `problem`, and the details."""
+
+
+def doctor(
+    settings: Mapping[str, Any] | None = None, *, recipe: str | None = None, config: str | Path | None = None
+) -> dict[str, Any]:
+    """`checks` lists what was found, and `passed` says that none is a problem. `memory` is for `train` as asked."""
+    with open_home(create=True) as home:
+        chosen, _ = configure(home, "train", Asked(settings or {}, recipe, config))
+    memory: dict[str, Any] = {}
+    checks: dict[str, Callable[[], Finding]] = {
+        "device": _device,
+        "versions": _versions,
+        "sandbox": lambda: _sandbox(chosen),
+        "disk": _disk,
+        "hub": _hub,
+        "memory": lambda: _memory(chosen, memory),
+    }
+    found = [dict(zip(("name", "status", "detail"), (name, *check()), strict=True)) for name, check in checks.items()]
+    return {"passed": all(check["status"] != "problem" for check in found), "checks": found, "memory": memory or None}
+
+
+def _gb(count: float) -> str:
+    return f"{count / 1e9:.1f} GB"
+
+
+def _device() -> Finding:
+    import psutil
+    import torch
+
+    host = f"{os.cpu_count()} CPUs, {_gb(psutil.virtual_memory().total)}"
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    if named := [f"{gpu.name} ({_gb(gpu.total_memory)})" for gpu in gpus]:
+        return "ok", f"{', '.join(named)}; {host}"
+    if Path("/dev/nvidiactl").exists():
+        return (
+            "problem",
+            f"There is an NVIDIA driver, but torch {torch.__version__} finds no GPU. Install a CUDA build.",
+        )
+    return "ok", f"No GPU; {host}"
+
+
+def _installed(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _versions() -> Finding:
+    present = {name: version for name in (*LIBRARIES, *OPTIONAL) if (version := _installed(name))}
+    if conflicts := list(_conflicts(present)):
+        return "problem", "; ".join(conflicts)
+    return "ok", ", ".join(f"{name} {version}" for name, version in present.items())
+
+
+def _conflicts(present: Mapping[str, str]) -> Iterator[str]:
+    for name in present:
+        for need in map(Requirement, metadata.requires(name) or []):
+            if need.marker and not need.marker.evaluate({"extra": ""}):
+                continue
+            if (version := _installed(need.name)) is None or not need.specifier.contains(version, prereleases=True):
+                yield f"{name} needs {need.name}{need.specifier}, and {version or 'none'} is installed"
+
+
+def _sandbox(settings: Settings) -> Finding:
+    with tempfile.TemporaryDirectory() as cache:
+        context = Context(Path(cache).name, Path(cache), sandbox=settings.sandbox)
+        try:
+            with open_sandbox(context) as sandbox:
+                done = sandbox.run([sandbox.python, "-c", "import pytest"], 60)
+        except (UsageError, RunError, OSError) as error:
+            return "note", f"Needed only to run a policy's code. {error}"
+        finally:
+            remove_leftovers(context)
+    return ("ok", f"Python and pytest run ({settings.sandbox.kind})") if done.status == 0 else ("note", done.output)
+
+
+def _disk() -> Finding:
+    free = shutil.disk_usage(home_path()).free
+    return "ok" if free > LOW_DISK else "problem", f"{_gb(free)} free in {home_path()}"
+
+
+def _hub() -> Finding:
+    from huggingface_hub import HfApi, get_token
+
+    if not get_token():
+        return "note", "Not logged in, which `push` and gated models need: hf auth login"
+    try:
+        return "ok", f"Logged in as {HfApi().whoami()['name']}"
+    except Exception as error:  # The client's errors share no base class.
+        return "note", f"There is a token, but the Hub did not accept it ({type(error).__name__}): hf auth login"
+
+
+def _memory(settings: Settings, figures: dict[str, Any]) -> Finding:
+    import psutil
+    import torch
+    from transformers import AutoConfig
+
+    from ...learning.learner import DEFAULT_TOKENS
+    from ...models.memory import estimate
+
+    model, rollout = settings.model, settings.rollout
+    try:
+        config = AutoConfig.from_pretrained(
+            model.name, revision=model.revision, trust_remote_code=model.trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        return "note", f"Cannot read the configuration of {model.name}: {str(error).strip().splitlines()[0]}"
+    longest = PROMPT_TOKENS + rollout.max_turns * (rollout.max_new_tokens + OBSERVATION_TOKENS) - OBSERVATION_TOKENS
+    limit = rollout.max_context or getattr(config.get_text_config(), "max_position_embeddings", None) or longest
+    longest = min(longest, limit)
+    batch = max(settings.train.micro_batch_tokens or max(DEFAULT_TOKENS[model.device], int(1.5 * longest)), longest)
+    memory = estimate(config, settings, longest, batch)
+    figures |= asdict(memory) | {"peak": memory.peak, "episode_tokens": longest}
+    there = torch.cuda.mem_get_info()[1] if model.device == "cuda" else psutil.virtual_memory().total
+    parts = ", ".join(
+        f"{name} {_gb(getattr(memory, name))}" for name in ("weights", "optimiser", "activations", "cache")
+    )
+    hopeless = memory.weights + memory.optimiser > there and settings.train.sharding != "fsdp2"
+    status = "problem" if hopeless else "note" if memory.peak > there else "ok"
+    return (
+        status,
+        f"{model.name} needs about {_gb(memory.peak)} of {_gb(there)} at {longest} tokens an episode: {parts}",
+    )

@@ -1,0 +1,1 @@
+"""From token ids to sampled tokens, in this process or on a server."""

@@ -1,0 +1,1 @@
+"""Opening a run: its settings, its origins, its tasks and who plays them."""

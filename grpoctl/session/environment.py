@@ -1,0 +1,160 @@
+"""A run's environment, tasks and reward functions: all that can be checked before any weights load."""
+
+import inspect
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..core.env import Context, Env
+from ..core.errors import UsageError, unknown
+from ..core.messages import Message, with_system
+from ..core.settings import Settings
+from ..core.task import SPLITS, Split, Task
+from ..inputs.code.plugins import find_env, instantiate
+from ..inputs.data.chats import refuse_markup
+from ..inputs.data.columns import at
+from ..inputs.data.tasks import numbered
+from ..rollout.grading.functions import RewardFunctions
+from ..rollout.grading.judge import Judge
+from ..rollout.ray_envs import remote_envs
+from ..rollout.tools import with_tools
+from ..sandbox.choose import remove_leftovers
+from .data.layouts import announce
+
+if TYPE_CHECKING:
+    from ..rollout.chat import Chat
+
+
+class World:
+    def __init__(
+        self, settings: Settings, context: Context, rewards: RewardFunctions | None, judge: Judge | None
+    ) -> None:
+        self.env_class = find_env(settings.env.name)
+        self.rewards, self.judge = rewards, judge
+        self._name, self._system = settings.env.name, settings.rollout.system
+        self._tasks: dict[Split, list[Task]] = {}
+        self._data = settings.data
+        self.originals: dict[str, str] = {}  # The id that the environment gave each task, which repeats share.
+        _check_arguments(self.env_class, settings.env.args)
+        self._make_here = partial(instantiate, self.env_class, settings.env.args, context)
+        self.make_env: Callable[[], Env] = self._make_here
+
+    def require_reward(self) -> None:
+        if not (self.env_class.rewarded or self.rewards or self.judge):
+            raise UsageError(f"{self._name} has no reward of its own. Add --reward NAME or --reward FILE.py:FUNCTION.")
+
+    @cached_property
+    def columns(self) -> dict[str, Any]:
+        """What became of the columns of each file of tasks. Asking also says it."""
+        data = self._data
+        paths = filter(None, (data.path, data.eval_path) if self.env_class.reads_columns else ())
+        return {path: announce(path, data, "tasks") for path in paths}
+
+    def tasks(self, split: Split) -> list[Task]:
+        if split not in self._tasks:
+            _ = self.columns
+            with self._asking() as env:
+                tasks = list(env.tasks(split))
+            if strays := [task for task in tasks if not (isinstance(task, Task) and isinstance(task.id, str))]:
+                raise UsageError(f"tasks() must give grpoctl.Task objects with string ids, not {strays[0]!r:.100}.")
+            first = {task.id: task for task in reversed(tasks)}
+            if clash := next((task for task in tasks if not same_task(task, first[task.id])), None):
+                raise UsageError(f"{self._name} has several {split} tasks with the id {clash.id!r}. Ids must differ.")
+            self._tasks[split] = numbered(tasks)
+            self.originals |= {kept.id: task.id for kept, task in zip(self._tasks[split], tasks, strict=True)}
+        return self._tasks[split]
+
+    def prompts(self, tasks: Sequence[Task]) -> list[list[Message] | None]:
+        """Each task's prompt, where the environment can tell it without a reset."""
+        with self._asking() as env:
+            prompts = (p and with_system(list(map(Message.of, p)), self._system) for p in map(env.prompt, tasks))
+            return [prompt and with_tools(prompt, env.tools) for prompt in prompts]
+
+    def playable(self, tasks: Sequence[Task], chat: "Chat | None", stored: bool = False) -> list[Task]:
+        """Check that the rewards can grade the tasks, and leave out those whose prompt fills the context.
+
+        Tasks that a run has `stored` can no longer be mended, so a bad reference fails only its own episodes.
+        """
+        with_columns = self._whole_file(tasks)
+        if self.rewards:
+            self.rewards.check(with_columns)
+        if self.judge:
+            self.judge.check(with_columns)
+        if self.rewards and not stored:
+            self.rewards.check_rows(tasks)
+        if chat is None:
+            return list(tasks)
+        pairs = list(zip(tasks, self.prompts(tasks), strict=True))
+        refuse_own_markup(((task.source or task.id, prompt) for task, prompt in pairs if prompt), chat)
+        long = {task.id: task.source or task.id for task, prompt in pairs if prompt and not chat.fits(prompt)}
+        if long:
+            named = ", ".join(list(long.values())[:10]) + (", ..." if len(long) > 10 else "")
+            message = f"Skipping {len(long)} prompt(s) too long for the context of {chat.max_context} tokens: {named}"
+            warnings.warn(message, stacklevel=1)
+        return [task for task in tasks if task.id not in long]
+
+    def _whole_file(self, tasks: Sequence[Task]) -> Sequence[Task]:
+        """With the rest of their file, since a column that only its other rows fill is still a column."""
+        if not (tasks and self.env_class.reads_columns and self._tasks):  # A rescore reads no file: it may be gone.
+            return tasks
+        file = str(tasks[0].source).rpartition(":")[0] + ":"
+        return [*tasks, *(task for split in SPLITS for task in self.tasks(split) if str(task.source).startswith(file))]
+
+    @contextmanager
+    def _asking(self) -> Iterator[Env]:
+        """An environment that plays no episode. What it raises here is bad input, not a failed episode."""
+        try:
+            env = self._make_here()
+            try:
+                yield env
+            finally:
+                env.close()
+        except UsageError:
+            raise
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            where = f"{Path(frame.filename).name}:{frame.lineno}"
+            raise UsageError(f"{self._name} failed before any episode, at {where}: {error!r}") from error
+
+
+@contextmanager
+def open_world(settings: Settings, owner: str, cache: Path, judge: Judge | None = None) -> Iterator[World]:
+    """Whatever sandboxes `owner` has left, now or in a killed process, are removed before and after."""
+    context = Context(
+        owner, cache, settings.rollout.max_turns, settings.data.use_splits, settings.data, settings.sandbox
+    )
+    remove_leftovers(context)
+    try:
+        with RewardFunctions(settings.reward, context) as rewards, ExitStack() as held:
+            world = World(settings, context, rewards if settings.reward.functions else None, judge)
+            if settings.ray.address:
+                world.make_env = held.enter_context(remote_envs(settings.ray, settings.env, context))
+            yield world
+    finally:
+        remove_leftovers(context)
+
+
+def same_task(one: Task, other: Task) -> bool:
+    """Whether two tasks with one id are a repeat, and not a clash of ids."""
+    return one is other or (one.data == other.data and bool(one.data or one.seed == other.seed))
+
+
+def refuse_own_markup(prompts: Iterable[tuple[str, Sequence[Message]]], chat: "Chat") -> None:
+    """Refuse a prompt, by its source, that has already been through this model's chat template."""
+    tokens = [token.content for token in chat.tokenizer.added_tokens_decoder.values() if token.special]
+    before, _, after = chat.tokenizer.decode(chat.opening([Message("user", "QQQ")], prefill=False).ids).partition("QQQ")
+    frame = (before.strip().rpartition("\n")[2], after.strip())
+    for source, prompt in prompts:
+        with at(source):
+            refuse_markup(prompt, tokens, frame)
+
+
+def _check_arguments(env_class: type[Env], arguments: dict[str, object]) -> None:
+    parameters = [] if env_class.__init__ is object.__init__ else [*inspect.signature(env_class).parameters.values()]
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        for name in arguments.keys() - {parameter.name for parameter in parameters}:
+            raise unknown("--env-arg", name, [parameter.name for parameter in parameters])

@@ -1,0 +1,112 @@
+"""Beginning and resuming a run, and recording how it ended."""
+
+import sqlite3
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import replace
+from typing import Any
+
+from ..core.errors import UsageError
+from ..core.layers import build, flatten
+from ..core.progress import OnProgress, log
+from ..core.settings import Settings
+from ..registry.home import Home
+from ..registry.metrics import read_metrics
+from ..registry.runs import Run, claim, create_run, discard_if_empty, get_run, update_run
+from ..registry.verdicts import Verdicts
+from .data.layouts import columns_begun_with, misread
+from .environment import open_world
+from .origins.mending import with_present_inputs
+from .origins.provenance import Changed, input_hashes, versions
+from .origins.references import Reference, resolve
+from .session import Result, Session, Work
+from .settings.configuration import device_for
+from .settings.remote import open_judge
+from .settings.secrets import say_how_to_give_again, with_secrets
+
+
+def begin(
+    home: Home,
+    kind: str,
+    name: str | None,
+    settings: Settings,
+    start: Reference,
+    work: Work,
+    on_progress: OnProgress | None = None,
+    **provenance: Any,
+) -> Result:
+    """The run is stored before anything slow happens, so that a kill at any later moment can be resumed."""
+    origin = resolve(home, start.exact) if start.step == 0 else start  # RUN@0 owes nothing to RUN's training.
+    parent = origin.run.name if origin.run else settings.train.from_run
+    with_secrets(settings.model_dump(), kind)  # Refuses what would be stored in vain, or must not be: env:$KEY.
+    with create_run(
+        home,
+        name,
+        kind=kind,
+        env=settings.env.name,
+        model=settings.rollout.policy or settings.model.name,
+        parent=parent and parent.partition("@")[0],
+        parent_step=origin.step,
+        settings=settings.model_dump(),
+        provenance={"versions": versions(), "hashes": input_hashes(settings, start), "columns": {}, **provenance},
+    ) as run:
+        say_how_to_give_again(run)
+        try:
+            return _carry_out(home, run, start, work, on_progress)
+        except UsageError:
+            discard_if_empty(home, run.name)
+            raise
+
+
+def carry_on(
+    home: Home, name: str, work: Work, on_progress: OnProgress | None, amend: Callable[[Run], Run] = lambda run: run
+) -> Result:
+    """`amend` may change the stored run, once it is certain that it can go on."""
+    get_run(home, name)
+    with claim(home, name):
+        run = get_run(home, name)
+        settings = build(flatten(run.settings))
+        start = resolve(home, None if run.kind == "rescore" else settings.model.adapter)
+        run = with_present_inputs(home, run, input_hashes(settings, start))
+        if (then := run.provenance["versions"]) != (present := versions()):
+            moved = ", ".join(
+                f"{key} {then[key]} to {present.get(key)}" for key in then if then[key] != present.get(key)
+            )
+            log.warning(
+                f"Libraries changed since {name} began ({moved}), so results may differ from an unbroken run's."
+            )
+        device_for(settings.model.device)
+        updates = read_metrics(home, name).get("loss")
+        old = "columns" not in run.provenance
+        amend(replace(run, settings=columns_begun_with(name, settings, run.kind).model_dump()) if old else run)
+        try:
+            return _carry_out(home, update_run(home, name, status="running", error=None), start, work, on_progress)
+        except UsageError as error:
+            if read_metrics(home, name).get("loss") == updates:  # It was refused, so it stays as it was.
+                kept = {key: getattr(run, key) for key in ("settings", "provenance", "result", "error")}
+                update_run(home, name, status="interrupted" if run.status == "running" else run.status, **kept)
+            from_file = old and bool(settings.data.path or settings.warm_start.data)
+            if from_file and isinstance(error, Changed) and error.inputs[0].endswith((" tasks", " examples")):
+                raise misread(name, "Its rows now give other prompts than those that it stored.") from error
+            raise
+
+
+def _carry_out(home: Home, run: Run, start: Reference, work: Work, on_progress: OnProgress | None) -> Result:
+    try:
+        settings = with_secrets(run.given_settings, run.kind)
+        with (
+            open_judge(settings, Verdicts(home.path)) as judge,
+            open_world(settings, run.owner, home.cache, judge) as world,
+            closing(Session(home, run, world, start, on_progress)) as session,
+        ):
+            session.note(columns={} if run.kind == "rescore" else world.columns)
+            result = {"run": run.name, **work(session)}
+        update_run(home, run.name, status="done", result=result)
+    except BaseException as error:
+        failed = isinstance(error, Exception)
+        with suppress(sqlite3.Error, OSError):  # On a full disk even this fails, and the run shows as interrupted.
+            update_run(home, run.name, status="failed" if failed else "interrupted", error=str(error) or None)
+        if not isinstance(error, UsageError):
+            error.add_note(f"To go on from here: grpoctl resume {run.name}")
+        raise
+    return result

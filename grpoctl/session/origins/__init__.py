@@ -1,0 +1,1 @@
+"""What a run starts from and depends on, and whether two runs agree in that."""

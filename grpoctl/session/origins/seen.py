@@ -1,0 +1,44 @@
+"""Which tasks a policy has trained on, in its own run or in any that it builds on."""
+
+from collections.abc import Sequence
+
+from ...core.messages import Message
+from ...core.seeds import content_id
+from ...core.task import Task
+from ...registry.episodes import EpisodeStore
+from ...registry.home import Home
+from ...registry.runs import TRAINING_KINDS, Run, lineage
+from ..session import Session
+
+PROMPT = "prompt:"
+
+
+def prompt_key(prompt: Sequence[Message], system: str | None) -> str:
+    """What stands for a task where there is no id, as in a file of examples.
+
+    Case and spacing do not count, nor does `system`, which the run put before all its prompts.
+    """
+    text = " ".join(message.content for message in prompt).removeprefix(system or "")
+    return PROMPT + content_id(text.casefold().split())
+
+
+def trained_on(home: Home, run: Run, at_start: bool = False) -> set[str]:
+    """Task ids and prompt keys. `at_start` leaves out the run's own training."""
+    keys: set[str] = set()
+    for ancestor in lineage(home, run)[: -1 if at_start else None]:
+        if ancestor.kind in TRAINING_KINDS:
+            keys |= EpisodeStore(home, ancestor.name).task_ids("train") | set(ancestor.provenance.get("trained_on", []))
+    return keys
+
+
+def seen_at_start(session: Session, tasks: Sequence[Task]) -> set[str]:
+    """The ids of those tasks that the run's starting policy trained on."""
+    if not session.run.parent:
+        return set()
+    keys = trained_on(session.home, session.run, at_start=True)
+    seen = {task.id for task in tasks if task.id in keys}
+    if any(key.startswith(PROMPT) for key in keys):
+        pairs = zip(tasks, session.world.prompts(tasks), strict=True)
+        system = session.settings.rollout.system
+        seen |= {task.id for task, prompt in pairs if prompt and prompt_key(prompt, system) in keys}
+    return seen

@@ -1,0 +1,274 @@
+"""From what a user asked for to the settings of a run."""
+
+import sys
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...core.env import Env
+from ...core.errors import UsageError
+from ...core.layers import Layer, build, changed, flatten, within, without
+from ...core.progress import log
+from ...core.settings import Settings
+from ...inputs.code.plugins import absolute, find_env, parse_reward
+from ...inputs.config import DEFAULT_CONFIG, read_config, read_recipe
+from ...registry.home import Home
+from ...registry.runs import TRAINING_KINDS, Run, all_runs
+from ...rollout.grading.success import carried_over
+from ..data.layouts import to_build_on
+from ..origins.references import Reference, resolve
+from .remote import settled_judge
+from .sampling import settled_sampler
+
+DEFAULT_MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": "Qwen/Qwen2.5-1.5B-Instruct"}
+WARM_STARTS = ("sft", "dpo")
+ENVIRONMENT = ("env", "data", "reward", "judge", "sandbox")
+PICKS = ("rollout.policy", "rollout.split", "rollout.seeds", "rollout.task_ids", "rollout.max_tasks")
+COLUMNS = ("data.prompt", "data.answer", "data.continue_final_message")
+PROMPTING = ("rollout.system", "rollout.chat_template_kwargs", "rollout.prefill", "rollout.stop")
+NEVER_INHERITED = (
+    "model.device",
+    "reward.shuffle",
+    "lora.stack",
+    "train.from_run",
+    "train.allow_off_policy",
+    "teacher",
+)
+MACHINERY = ("sampler", "ray", "model.loader", "train.sharding")
+MOVABLE = (
+    *("sampler", "ray", "train.sharding", "train.micro_batch_tokens", "train.gradient_checkpointing"),
+    *("rollout.max_concurrency", "rollout.turn_timeout", "api.max_concurrency", "api.retries", "api.timeout"),
+)
+# Giving one of these sets the others aside, where they come from a layer below.
+RIVALS = (
+    ("train.steps", "train.num_train_epochs"),
+    ("rollout.seeds", "rollout.task_ids"),
+    ("model.name", "model.revision"),
+    ("model.name", "rollout.policy"),
+)
+
+
+@dataclass(frozen=True)
+class Asked:
+    """`settings` are dotted keys or nested tables, and stand above `config`, which stands above `recipe`.
+
+    `config` is by default ./grpoctl.toml, if it exists; "" reads none. With `whole_environment`, nothing of the
+    environment, its data or its rewards comes from the run that is named.
+    """
+
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    recipe: str | None = None
+    config: str | Path | None = None
+    whole_environment: bool = False
+
+
+def configure(
+    home: Home, kind: str, asked: Asked, defaults: Mapping[str, Any] | None = None
+) -> tuple[Settings, Reference]:
+    """Lay what was asked over the settings of the run that it names, the environment's defaults, and `defaults`."""
+    config = DEFAULT_CONFIG if asked.config is None and DEFAULT_CONFIG.exists() else asked.config
+    layers = [read_recipe(asked.recipe) if asked.recipe else {}, read_config(config) if config else {}]
+    given = _merge(*map(_normalised, [*layers, flatten(asked.settings)]))
+    start = resolve(home, build(given).model.adapter)
+    if kind in TRAINING_KINDS and start.run and not start.folder and start.step != 0:
+        name = start.run.name
+        raise UsageError(f"{name} is a {start.run.kind} run, with no adapter. For its episodes: --from-run {name}")
+    source = resolve(home, given.get("train.from_run")) if kind in TRAINING_KINDS else Reference()
+    if source.run and source.run.kind not in TRAINING_KINDS and not start.run and not start.folder:
+        start = source
+    inherited = _inherited(start.run or source.run, kind)
+    if asked.whole_environment:
+        inherited = without(inherited, *ENVIRONMENT)
+    if inherited.get("model.name") not in (None, given.get("model.name") or inherited.get("model.name")):
+        inherited = without(inherited, "model")  # Its template, its precision and the trust were for that model.
+    for section in ("api", "judge"):  # A key is for its own host.
+        if given.get(url := f"{section}.base_url", inherited.get(url)) != inherited.get(url):
+            inherited = without(inherited, f"{section}.key_variable")
+    path = given.get("data.path")
+    if path and ("data.path" in flatten(asked.settings) or path != inherited.get("data.path")):
+        given.setdefault("data.use_splits", False)  # A project's config may name the very file that the run split.
+    if path and path != inherited.get("data.path"):
+        if dropped := [key for key in COLUMNS if inherited.get(key) and key not in given]:
+            log.info(f"Not inherited, as it was chosen for another file: {', '.join(dropped)}.")
+        inherited = without(inherited, *COLUMNS)
+    chosen = _merge(inherited, given)
+    if chosen.get("env.name") != inherited.get("env.name"):  # Its lengths and sizes were for the other environment.
+        chosen = _merge(without(inherited, "rollout", "eval"), given)
+        if start.run and not has_tasks(start.run.settings):  # It had no environment, so these go with the adapter.
+            chosen = within(inherited, *PROMPTING) | chosen
+    if "env.name" not in chosen and source.run and not chosen.get("data.path"):
+        chosen = _merge(_inherited(source.run, kind), chosen)
+    if chosen.get("data.path") or (kind in WARM_STARTS and chosen.get("warm_start.data")):
+        chosen.setdefault("env.name", "prompts")
+    if "env.name" not in chosen:
+        chosen = _merge(_latest_environment(home), chosen)
+    env_class = find_env(chosen["env.name"])
+    for key, flag in {"data.path": "--data", "data.eval_path": "--eval-data"}.items():
+        if chosen.get(key) and not env_class.reads_data:
+            raise UsageError(f"{chosen['env.name']} does not read {flag}. Your own class does with reads_data = True.")
+    chosen = _with_columns(chosen, kind, env_class)
+    if not asked.whole_environment:  # A stored path stays as it is, so that the two runs' arguments are the same.
+        chosen |= _absolute_paths(within(chosen, *given), env_class)
+    device = device_for(chosen.get("model.device", "auto"))
+    below = flatten(env_class.defaults) | (flatten(env_class.cpu_defaults) if device == "cpu" else {})
+    below = without(below, "train") if kind in WARM_STARTS else below  # An environment's rate and length are GRPO's.
+    settings = build(_merge(dict(defaults or {}), below, chosen))
+    return changed(settings, _decided(settings, kind, start, device)), start
+
+
+def moved(stored: Settings, asked: Mapping[str, Any]) -> Settings:
+    """A run's settings on other machinery. Nothing that defines the run can change."""
+    layer = flatten(asked)
+    if fixed := without(layer, *MOVABLE):
+        raise UsageError(f"A resume cannot change {min(fixed)}, only: {', '.join(MOVABLE)}.")
+    settings = changed(stored, layer)
+    return changed(settings, settled_sampler(settings, settings.model.device)) if layer else settings
+
+
+def has_tasks(settings: Mapping[str, Any]) -> bool:
+    """False for the stored settings of a warm start on a file, where nothing named an environment."""
+    return settings["env"]["name"] != "prompts" or bool(settings["data"]["path"])
+
+
+def _normalised(layer: Layer) -> Layer:
+    """Paths become absolute, so that a resume works from any folder."""
+    settings, layer = build(layer), dict(layer)
+    for key in ("env.name", "rollout.policy", "teacher.policy"):
+        if layer.get(key):
+            layer[key] = absolute(str(layer[key]))
+    if "reward.functions" in layer:
+        specs = [(spec, parse_reward(spec).target) for spec in settings.reward.functions]
+        layer["reward.functions"] = [spec.replace(target, absolute(target), 1) for spec, target in specs]
+    for key in ("data.path", "data.eval_path", "warm_start.data", "model.name", "model.chat_template"):
+        if layer.get(key) and (path := Path(str(layer[key])).expanduser()).exists():
+            layer[key] = str(path.resolve())
+        elif key == "model.chat_template" and layer.get(key):
+            raise UsageError(f"There is no chat template at {layer[key]}.")
+    return layer
+
+
+def _with_columns(layer: Layer, kind: str, env_class: type[Env]) -> Layer:
+    """Refuse a choice of columns that nothing would read. Where a warm start has one file, it is for that one."""
+    layer = dict(layer)
+    for name in ("prompt", "answer"):
+        if kind in WARM_STARTS and layer.get("warm_start.data") and not layer.get("data.path"):
+            layer.setdefault(f"warm_start.{name}", layer.pop(f"data.{name}", None))
+        elif kind in WARM_STARTS and layer.get(f"warm_start.{name}") and not layer.get("warm_start.data"):
+            layer[f"data.{name}"] = layer.pop(f"warm_start.{name}")
+    for key, flag in zip(COLUMNS, ("--prompt", "--answer", COLUMNS[2]), strict=True):
+        if layer.get(key) and not (layer.get("data.path") and env_class.reads_columns):
+            raise UsageError(
+                f"{flag} is for a file of prompts, and {layer['env.name']} reads none here. "
+                "Leave it out, or give --data FILE with no --env."
+            )
+    return layer
+
+
+def _absolute_paths(layer: Layer, env_class: type[Env]) -> Layer:
+    """A URL, or a name that is no path, stays as it is."""
+    given = {key: layer.get(key) for key in (f"env.args.{name}" for name in env_class.path_arguments)}
+    paths = {key: Path(value).expanduser() for key, value in given.items() if value and isinstance(value, str)}
+    return {key: str(path.resolve()) for key, path in paths.items() if path.exists()}
+
+
+def _merge(*layers: Layer) -> Layer:
+    merged: Layer = {}
+    for layer in layers:
+        if merged.get("env.name") not in (None, layer.get("env.name", merged.get("env.name"))):
+            merged = without(merged, "env", "data", "reward", "judge", "curriculum", *PICKS)  # They were for the other.
+        if layer.get("data.path") and "env.name" not in layer and not _reads_files(merged):
+            merged = without(merged, "env", "reward", "judge", "curriculum", *PICKS)  # So that --data means `prompts`.
+        if layer.get("reward.functions", merged.get("reward.functions")) != merged.get("reward.functions"):
+            names = [f"reward.args.{parse_reward(spec).name}" for spec in layer["reward.functions"]]
+            merged = without(merged, "reward.args") | within(merged, *names)
+            if (rule := merged.get("reward.success")) and "reward.success" not in layer:
+                before = merged.get("reward.functions", [])
+                merged["reward.success"] = carried_over(rule, before, layer["reward.functions"])
+        for rivals in RIVALS:
+            if any(layer.get(key) not in (None, [], merged.get(key)) for key in rivals):
+                merged = without(merged, *(key for key in rivals if key != "model.name"))
+        merged |= layer
+    return merged
+
+
+def _reads_files(layer: Layer) -> bool:
+    return "env.name" not in layer or find_env(layer["env.name"]).reads_data
+
+
+def _inherited(run: Run | None, kind: str) -> Layer:
+    if run is None:
+        return {}
+    layer = without(to_build_on(run), *NEVER_INHERITED, *MACHINERY, "run.report_to", "warm_start")
+    if not has_tasks(run.settings):
+        layer = without(layer, *ENVIRONMENT, "rollout", "eval") | within(layer, *PROMPTING)
+    if run.kind in WARM_STARTS:  # These describe how its examples were collected, perhaps one to a task.
+        layer = without(layer, "rollout.num_generations", "rollout.temperature")
+    if not (kind == run.kind == "train"):  # One kind's rate and length say nothing about another's.
+        layer = without(layer, "grpo", "curriculum", "train", "checkpoint")
+    if kind in TRAINING_KINDS or run.kind in TRAINING_KINDS:
+        return without(layer, *PICKS)
+    return layer if kind == run.kind else without(layer, *PICKS[1:])
+
+
+def _latest_environment(home: Home) -> Layer:
+    runs = [run for run in all_runs(home) if has_tasks(run.settings)]
+    layer = without(within(flatten(runs[-1].given_settings), *ENVIRONMENT), *NEVER_INHERITED) if runs else {}
+    name = layer.setdefault("env.name", "extract")
+    log.info(f"No environment was named: using {name}" + (f", as {runs[-1].name} did." if runs else "."))
+    return layer
+
+
+def device_for(wanted: str) -> str:
+    # Importing torch takes seconds, and a scripted policy has no other use for it.
+    possible = sys.platform == "linux" and any(Path("/dev", node).exists() for node in ("nvidiactl", "dxg", "kfd"))
+    if wanted != "cpu" and possible:
+        import torch
+
+        if torch.cuda.is_available():
+            return "cuda"
+    if wanted == "cuda":
+        raise UsageError("model.device is cuda, but torch finds no GPU. A new run takes --set model.device=cpu.")
+    return "cpu"
+
+
+def _decided(settings: Settings, kind: str, start: Reference, device: str) -> Layer:
+    """The settings whose defaults depend on others."""
+    layer: Layer = {"model.device": device, "model.adapter": start.exact, **_model(settings, start, device)}
+    layer |= settled_judge(settings) | ({} if kind == "train" else {"teacher.policy": None})
+    layer |= settled_sampler(settings, device)
+    if settings.model.loader == "unsloth" and device == "cpu":
+        raise UsageError("Unsloth needs a GPU, and this run is on a CPU. Use --loader transformers.")
+    if settings.model.dtype == "auto":
+        layer["model.dtype"] = "fp32" if device == "cpu" else _gpu_dtype()
+    if kind in TRAINING_KINDS:
+        layer["data.use_splits"] = True
+        layer["train.learning_rate"] = settings.train.learning_rate or (1e-4 if settings.lora.enabled else 1e-6)
+    if kind == "train" and settings.grpo.beta is None:
+        layer["grpo.beta"] = 0.04 if start.folder else 0.0
+    return layer
+
+
+def _gpu_dtype() -> str:
+    import torch
+
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def _model(settings: Settings, start: Reference, device: str) -> Layer:
+    config = start.adapter_config or {}
+    name, base = settings.model.name, config.get("base_model_name_or_path")
+    if settings.rollout.policy:
+        return {"model.name": None}
+    if name and base and name != base:
+        warnings.warn(f"The adapter was trained on {base}, and is used on {name}.", stacklevel=1)
+    if name:
+        return {}
+    if base:
+        log.info(f"No model was named: using the adapter's base, {base}.")
+        return {"model.name": base, "model.revision": settings.model.revision or config.get("revision")}
+    if config:
+        raise UsageError(f"The adapter {start.exact} does not name its base model. Give it with --model.")
+    log.info(f"No model was named: using {DEFAULT_MODELS[device]}.")
+    return {"model.name": DEFAULT_MODELS[device]}

@@ -1,0 +1,36 @@
+"""Giving a run its secrets, when it begins and again when it is resumed."""
+
+from ...core.layers import Layer, build, changed, flatten, within, without
+from ...core.progress import log
+from ...core.secret_settings import Table, comparable, marks, revealed
+from ...core.settings import Settings
+from ...registry.runs import Run
+from ...registry.secrets import held
+from ...rollout.endpoint import api_model
+
+
+def with_secrets(settings: Table, kind: str) -> Settings:
+    """For use, and never to be stored. A secret that is missing is refused, unless this run has no use for it."""
+    layer = flatten(settings)
+    unused = ["env", "sampler"] if kind == "rescore" else []
+    if kind == "rescore" or not api_model(layer["rollout.policy"] or layer["teacher.policy"]):
+        unused.append("api.extra_body")
+    if not layer["judge.model"]:
+        unused.append("judge")
+    return build(layer | revealed(without(layer, *unused)))
+
+
+def say_how_to_give_again(run: Run) -> None:
+    if given := {variable: key for variable, key in marks(run.settings).items() if variable in held(run.owner)}:
+        log.warning(
+            f"{run.name} does not store its secrets. For a later resume, eval, compare or rescore, give them again:\n"
+            + "".join(f"    export {variable}=...  # the secret in {key}\n" for variable, key in given.items())
+            + "Or give env:NAME as the value in the first place, and it is read from $NAME each time."
+        )
+
+
+def given_again(stored: Settings, asked: Layer) -> Layer:
+    """What a resume was asked that changes nothing but a secret."""
+    before, after = (comparable(flatten(settings.model_dump())) for settings in (stored, changed(stored, asked)))
+    arguments = within(asked, "env.args", "reward.args", "api.extra_body", "judge.extra_body", "sandbox.arguments")
+    return {key: value for key, value in arguments.items() if key in before and before[key] == after[key]}

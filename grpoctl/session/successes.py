@@ -1,0 +1,107 @@
+"""The last word on a run's graded groups: which episodes succeeded, and what the user should know about them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from ..core.episode import Episode
+from ..core.progress import log
+from ..core.settings import Settings
+from ..registry.episodes import EpisodeStore
+from ..registry.home import Home
+from ..registry.runs import Run
+from ..registry.successes import as_played, store_successes, withdraw_successes
+from ..rollout.grading.success import Threshold, all_gave_one, one_is_the_top, paying
+
+NOTE = "success_withdrawn"
+UNDEFINED = "No success is shown, as these rewards do not say what it is. Define it with --success 'NAME>=X'."
+
+
+class Successes:
+    """Grading takes every function giving 1 for success, but a function's scale shows only in its values.
+
+    So the first episode that belies it withdraws that claim from the whole run. The run's provenance says whether
+    that has happened, and says nothing in a run that release 0.1.0 began, which keeps the rules of that release.
+    """
+
+    def __init__(self, home: Home, run: Run, settings: Settings, note: Callable[..., None]) -> None:
+        self._home, self._run, self._note = home, run.name, note
+        self._rule = Threshold.parse(settings.reward.success) if settings.reward.success else None
+        self._specs = paying(settings.reward)
+        self._picks_checkpoint = settings.checkpoint.metric_for_best_model == "success"
+        self._legacy = NOTE not in run.provenance and EpisodeStore(home, run.name).count() > 0
+        self.withdrawn: bool = run.provenance.get(NOTE, False)
+        self.defined = False
+        self._said: set[str] = set()
+        if not self._legacy:
+            note(**{NOTE: self.withdrawn})
+
+    def settled(self, groups: Iterable[list[Episode]]) -> Iterator[list[Episode]]:
+        """The groups of a pass, with their successes decided and stored. Those given before a withdrawal are stale."""
+        parts: set[str] = set()
+        for graded in groups:
+            group = self.decided(graded, self._run)
+            if self._rule or self.withdrawn:
+                store_successes(self._home, self._run, group)
+            self.defined |= any(episode.success is not None for episode in group)
+            parts.update(name for e in group if e.reward is not None for name in ("reward", *e.parts))
+            self._warn_of_none(group)
+            yield group
+        if parts and not self.defined:
+            self._explain(", ".join(sorted(parts)))
+
+    def decided(self, group: list[Episode], run: str) -> list[Episode]:
+        """Of a group that `run` has stored."""
+        if self._rule:
+            return list(map(self._rule.applied, group))
+        if self._legacy or not self._specs:
+            return group
+        pairs = list(zip(as_played(self._home, run, group), group, strict=True))
+        if not self.withdrawn:
+            if all(one_is_the_top(self._specs, *pair) for pair in pairs):
+                return group
+            withdraw_successes(self._home, self._run)
+            self._note(**{NOTE: True})
+            self.withdrawn, self.defined = True, False
+        return [e if e.outcome == "error" else replace(e, success=played.success) for played, e in pairs]
+
+    def at_the_top(self, episodes: Sequence[Episode], lowest: float, highest: float) -> bool:
+        """Whether nothing is left to gain. Without a success, the top is the best reward yet, if one was worse."""
+        scored = [episode for episode in episodes if episode.reward is not None]
+        if not scored or (not self._legacy and any(episode.unscored for episode in episodes)):
+            return False
+        best = highest if lowest < highest and not self._rule else None
+        # Five functions can long tie at their best yet while the one that matters gives 0.
+        return all(
+            e.reward == best and all_gave_one(self._specs, e) if e.success is None else e.success for e in scored
+        )
+
+    def _warn_of_none(self, group: Sequence[Episode]) -> None:
+        cure = "If None stands for a wrong answer, return 0."
+        if unscored := next((episode for episode in group if episode.unscored), None):
+            self._once(
+                "unscored",
+                f"An episode of task {unscored.task.id} is unscored: every reward function returned None. "
+                f"Such episodes are in no mean, and are not trained on. {cure}",
+            )
+        for spec in self._specs:
+            if len({spec.name in episode.parts for episode in group if episode.reward is not None}) > 1:
+                self._once(
+                    spec.name,
+                    f"{spec.name} returned None for only some replies to task {group[0].task.id}, "
+                    f"and its mean leaves those out. {cure}",
+                )
+
+    def _explain(self, names: str) -> None:
+        if self._rule:
+            self._once("rule", f"No episode has {self._rule.name!r} yet, which --success names. They have: {names}.")
+            return
+        text = f"{UNDEFINED} NAME is one of: {names}."
+        if self._picks_checkpoint:
+            self._once("rule", f"{text} Without it, no checkpoint is best by success, and the last one ships.")
+        else:
+            self._once("rule", text, log.info)
+
+    def _once(self, subject: str, text: str, say: Callable[[str], None] = log.warning) -> None:
+        if subject not in self._said:
+            self._said.add(subject)
+            say(text)

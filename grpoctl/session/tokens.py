@@ -1,0 +1,76 @@
+"""Stored token ids as text, with the tokens that the policy sampled set apart."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+from ..core.episode import Episode
+from ..core.errors import UsageError
+from ..core.progress import log
+from ..core.scrubbing import SCRUBBED
+from ..core.seeds import content_id
+from ..registry.home import Home, open_home
+from ..registry.runs import Run
+from .origins.references import resolve
+
+if TYPE_CHECKING:
+    from ..models.base import Base
+
+Span = dict[str, Any]
+Decode = Callable[[list[int]], str]
+
+NEW_CONTEXT = "\n\n[a new context begins]\n\n"
+
+
+def marked_tokens(run: Run, episodes: Sequence[Episode]) -> list[list[Span] | None]:
+    """Each episode as spans of `text`, special tokens included. The `trained` ones are those that can carry loss.
+
+    None for an episode without tokens or with a secret, and for all where the run's tokenizer cannot be had.
+    No weights are loaded.
+    """
+    decode = _decoder(run) if any(episode.turns for episode in episodes) else None
+    return [_spans(episode, decode) if decode and _may_be_shown(episode) else None for episode in episodes]
+
+
+def _may_be_shown(episode: Episode) -> bool:
+    if had_secret := episode.turns and any(SCRUBBED in str(message.to_dict()) for message in episode.messages):
+        log.info("The tokens of episodes whose messages held a secret are not shown, since they still spell it.")
+    return bool(episode.turns) and not had_secret
+
+
+def base_of(home: Home, run: Run) -> "Base":
+    """With the tokens that the starting adapter adds, unless the run began without them, as those of 0.1.0 did."""
+    from ..core.layers import build, flatten
+    from ..models.base import describe_base
+
+    base = describe_base(model := build(flatten(run.settings)).model)
+    if model.adapter and _pinned(run) != content_id(base.tokenizer.get_vocab()):
+        return describe_base(model, resolve(home, model.adapter).folder)
+    return base
+
+
+def _pinned(run: Run) -> object:
+    return run.provenance.get("pins", {}).get("the tokenizer")
+
+
+def _decoder(run: Run) -> Decode | None:
+    try:
+        with open_home() as home:
+            tokenizer = base_of(home, run).tokenizer
+    except (UsageError, OSError) as error:
+        log.warning(f"The tokens of {run.name} cannot be shown. {str(error).splitlines()[0]}")
+        return None
+    if _pinned(run) not in (None, content_id(tokenizer.get_vocab())):
+        log.warning(f"The tokens of {run.name} cannot be shown, because its tokenizer has changed since.")
+        return None
+    return lambda ids: str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+
+def _spans(episode: Episode, decode: Decode) -> list[Span]:
+    spans: list[Span] = []
+    for ids, sampled in episode.contexts():
+        if spans:
+            spans.append({"text": NEW_CONTEXT, "trained": False})
+        for trained, places in groupby(range(len(ids)), set(sampled).__contains__):
+            spans.append({"text": decode([ids[place] for place in places]), "trained": trained})
+    return spans
