@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -11,12 +12,19 @@ from typer.core import TyperCommand, TyperGroup
 
 from ..api.options import PANELS, keyword
 from ..display.console import say
+from ..inputs.text import LINE_BREAK
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdout.")]
 Given = dict[str, Any]
 """The options that were given, as keywords of the command's Python function."""
 
 SOURCES = ("--env", "--data")
+TEXTS = ("system", "prefill", "stop")
+
+
+def _with_line_breaks(typed: str | list[str]) -> str | list[str]:
+    """A shell hands on `\\n` as two characters."""
+    return re.sub(LINE_BREAK, "\n", typed) if isinstance(typed, str) else [re.sub(LINE_BREAK, "\n", t) for t in typed]
 
 
 def _without_types(parameters: list[Any]) -> list[Any]:
@@ -55,7 +63,7 @@ def sharing(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
         @functools.wraps(command)
         def wrapper(**values: Any) -> None:
             given = {key: value for key in options if (value := values.pop(key)) is not None}
-            command(given=given, **values)
+            command(given=given | {key: _with_line_breaks(given[key]) for key in TEXTS if key in given}, **values)
 
         parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "given"]
         for key, (flag, option, title) in options.items():

@@ -11,6 +11,9 @@ MAX_ROW = 32_000_000
 
 PROMPT_COLUMNS = ("prompt", "instruction", "question", "problem", "messages", "conversations", "text", "input")
 
+LINE_BREAK = r"\\n(?!(?:e(?![.:)])|eq|eg|u|i|ot|otin|abla|mid|[lg]eq|less|gtr|exists|subseteq|ewline)(?![A-Za-z]))"
+"""A typed `\\n` that begins no command of LaTeX, such as `\\neq`."""
+
 # By preference. The library's own first choice for UTF-8 with a few accents is often Windows-1252.
 _ENCODINGS = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2}
 

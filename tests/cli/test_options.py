@@ -54,3 +54,21 @@ def test_repeatable_options_get_no_notice(cli):
 def test_a_size_that_no_one_could_mean_is_refused(cli, flag):
     assert "less than or equal to 65536" in cli("train", flag, 10**9, status=2).stderr
     assert cli.json("runs") == []
+
+
+def test_a_typed_line_break_is_one_and_any_reward_gets_the_answer_by_that_name(cli, write):
+    write("a.csv", "Question,Answer\nWhich?,B\n")
+    write(
+        "my.py",
+        """
+        def play(messages):
+            assert messages[0]["content"] == "One.\\nTwo, x \\\\neq y."
+            return "B\\nmore"
+
+        def right(completions, **columns):
+            return [float(c == a) for c, a in zip(completions, columns["answer"])]
+        """,
+    )
+    texts = ["--system", r"One.\nTwo, x \neq y.", "--stop", r"\n"]
+    result = cli.json("collect", "--data", "a.csv", "--policy", "my.py:play", "--reward", "my.py:right", *texts)
+    assert result["mean_reward"] == 1

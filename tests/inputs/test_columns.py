@@ -48,6 +48,7 @@ def shown(task):
         ({"instruction": "Six sevens?", "input": "", "output": "42"}, "Six sevens?"),
         ({"Problem": "Six sevens?", "Solution": "42"}, "Six sevens?"),
         ({"problem": "Six sevens?", "solution": "So, 42.", "answer": "42"}, "Six sevens?"),
+        ({"system_prompt": "", "question": "Six sevens?", "response": "42"}, "Six sevens?"),
         ({"messages": CHAT}, "Six sevens?"),
         ({"conversations": TURNS}, "Six sevens?"),
         ({"prompt": ASK, "reward_model": {"style": "rule", "ground_truth": "42"}}, "Six sevens?"),
@@ -84,6 +85,7 @@ def test_a_saved_dictionary_of_splits_keeps_them(tmp_path):
         (r"{query}\n{meta.n}", "Why?\n3"),
         (r"{query} Use \boxed{}, \frac{a}{b}, x^{n} and \neq.", r"Why? Use \boxed{}, \frac{a}{b}, x^{n} and \neq."),
         ('{query} Reply {"a": 1} or {{word}}.', 'Why? Reply {"a": 1} or {word}.'),
+        (r"{query}\na) \nu\ne) \ne 1\nnote", "Why?\na) \\nu\ne) \\ne 1\nnote"),
         (r"{query}\n{choices}", "Why?\nA. yes\nB. no"),
     ],
 )
@@ -176,3 +178,28 @@ def test_numpys_strings_are_not_joined(read):
 def test_an_object_of_columns_is_a_table(read):
     tasks = read({"prompts": ["a", "b"], "answers": [1, 2]}, name="a.json")
     assert [task.data for task in tasks] == [{"prompt": "a", "answer": 1}, {"prompt": "b", "answer": 2}]
+
+
+@pytest.mark.parametrize(
+    ("others", "prompt"),
+    [
+        ({"A": "cat", "B": "oak", "C": "tin"}, "A pet?\nA. cat\nB. oak\nC. tin"),
+        ({"option_a": "cat", "option_b": "oak"}, "A pet?\nA. cat\nB. oak"),
+        ({"Body": "Ann has a cat."}, "Ann has a cat.\n\nA pet?"),
+    ],
+)
+def test_part_of_a_question_is_not_left_out_and_the_offered_template_shows_it(read, others, prompt):
+    row = {"Question": "A pet?", **others, "Answer": "A"}
+    with pytest.raises(UsageError, match="could be question alone") as refusal:
+        read(row)
+    assert shown(*read(row, prompt=str(refusal.value).split("'")[1])) == prompt
+
+
+def test_a_system_prompt_column_is_the_system_message(read):
+    (task,) = read({"system_prompt": "Be brief.", "question": "Why?", "a": 1, "b": 2})
+    assert prompt_of(task) == [Message("system", "Be brief."), Message("user", "Why?")]
+
+
+def test_a_place_with_a_format_is_refused(read):
+    with pytest.raises(UsageError, match=r"Write \{question\}"):
+        read({"body": "So.", "question": "Why?"}, prompt="{body} {question:s}")

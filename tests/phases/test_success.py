@@ -8,6 +8,7 @@ import pytest
 import grpoctl
 from grpoctl.registry.home import open_home
 from grpoctl.registry.runs import get_run, update_run
+from grpoctl.rollout.grading.success import carried_over
 
 REWARDS = """
     def correct(completion, n): return 2.0 * (n < 6)
@@ -208,3 +209,9 @@ def test_a_function_that_gives_none_when_wrong_does_not_solve_anything(cli, trai
 def test_a_run_with_an_unscored_episode_in_its_past_is_not_called_solved(train):
     result = train("None if step == 0 and n % 2 else 1", "--steps", 9, "--groups-per-step", 8, "--holdout", 0)
     assert (result["ended"], result["steps"]) == ("finished", 3)
+
+
+def test_a_rule_on_a_part_goes_with_the_function_that_may_have_reported_it():
+    assert carried_over("acc>=1", ["my.py:score"], ["my.py:score", "length"]) == "acc>=1"
+    with pytest.warns(UserWarning, match="was for other rewards"):
+        assert carried_over("acc>=1", ["my.py:score"], ["numeric"]) is None

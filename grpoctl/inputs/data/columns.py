@@ -11,18 +11,21 @@ from typing import Any
 
 from ...core.errors import UsageError
 from ...core.messages import Message, with_system
+from ..text import LINE_BREAK
 from .chats import chat_of, is_chat, refuse_markup, unpacked
 
 CHATS = ("messages", "conversations")
 CHOICES = ("choices", "options")
+SYSTEMS = ("system", "system_prompt")
 _CARRIED: dict[str, tuple[type, str]] = {
-    "system": (str, "text"),
+    **dict.fromkeys(SYSTEMS, (str, "text")),
     "tools": (list, "a list of JSON schemas"),
     "chat_template_kwargs": (dict, "an object"),
 }
 # LaTeX, as in `\boxed{x}`, `x^{n}` and `\neq`, is matched only to be passed over.
 _BRACES = re.compile(
-    r"\{\{(?P<literal>[\w. ]+)\}\}|(?P<newline>\\n(?![a-z]))|(?:\\[A-Za-z]{2,}|\^)(?:\{[^{}]*\})+|\{(?P<place>[^{}]+)\}"
+    rf"(?P<newline>{LINE_BREAK})|"
+    r"\{\{(?P<literal>[\w. ]+)\}\}|(?:\\[A-Za-z]{2,}|\^)(?:\{[^{}]*\})+|\{(?P<place>[^{}]+)\}"
 )
 
 Data = Mapping[str, Any]
@@ -111,10 +114,10 @@ def carried_by(row: Data) -> dict[str, Any]:
 
 def with_carried(prompt: Sequence[Message], carried: Data) -> list[Message]:
     """The prompt with a row's system message, tools and template arguments."""
-    system = carried.get("system")
+    system = "\n\n".join(dict.fromkeys(filter(None, map(carried.get, SYSTEMS))))
     repeated = prompt[0].role == "system" and prompt[0].content == system
     first, *rest = with_system(prompt, None if repeated else system)
-    extra = {key: value for key, value in carried.items() if key != "system" and value}
+    extra = {key: value for key, value in carried.items() if key not in SYSTEMS and value}
     return [replace(first, extra={**first.extra, **extra}), *rest]
 
 
@@ -153,7 +156,7 @@ def _lettered(choices: Any) -> str:
 
 def _carried(row: Data, name: str) -> Any:
     """None where the column holds something else than its name promises."""
-    value = cell(row, name) if name == "system" else _unpadded(unpacked(cell(row, name)))
+    value = cell(row, name) if name in SYSTEMS else _unpadded(unpacked(cell(row, name)))
     schemas = not isinstance(value, list) or all(map(_is_schema, value))
     return value if isinstance(value, _CARRIED[name][0]) and schemas else None
 

@@ -12,7 +12,8 @@ from .chats import is_chat, unpacked
 from .columns import CHATS, CHOICES, Layout, as_text, carried_by, cell, places_in, root_of
 from .rows import Row
 
-_CONTEXTS = ("context", "passage", "article", "document", *CHOICES)
+_CONTEXTS = ("context", "passage", "paragraph", "article", "document", "story", "body", "history", *CHOICES)
+_OPTION = re.compile(r"(?:(?:option|choice)[ _]?)?([a-j])|(?:option|choice)[ _]?(\d)")
 _REPLIES = ("output", "response", "solution", "answer", "canonical_solution", "code")
 _SAMPLE = 100
 
@@ -52,6 +53,8 @@ def _require(column: str, rows: Sequence[Row], columns: Sequence[str], flag: str
 def _given_prompt(layout: Layout, rows: Sequence[Row], prompt: str, name: str) -> Layout:
     layout = replace(layout, prompt=(prompt,), template="{" in prompt and prompt not in layout.columns)
     for place in places_in(prompt) if layout.template else ():
+        if (formatted := re.fullmatch(r"([\w.]+)[:!]\S*", place)) and root_of(formatted[1], layout.columns):
+            raise UsageError(f"--prompt: {{{place}}} has a format, which a place cannot. Write {{{formatted[1]}}}.")
         if re.fullmatch(r"[^\W\d][\w. -]*", place) and place not in layout.columns:
             _require(place, rows, layout.columns, "--prompt", name, f" For the braces as text, write {{{{{place}}}}}.")
     if not (layout.template and layout.shown):
@@ -70,7 +73,11 @@ def _known_prompt(
     if not found:
         raise UsageError(
             f"{name}: no prompt among its columns ({', '.join(layout.columns):.200}). Name it with --prompt COLUMN. "
-            "A table needs a header as its first line."
+            + (
+                'From pandas, save with orient="records".'
+                if ".json" in name
+                else "A table needs a header as its first line."
+            )
         )
     if all(sum(key.lower() in found for key in row.data) < 2 for row in rows) and found[1:]:  # Files were joined.
         return replace(layout, prompt=tuple(found))
@@ -87,11 +94,13 @@ def _known_prompt(
     if best == "instruction":  # Alpaca, or Dolly.
         parts += [column for column in ("input", "context") if column in filled][:1]
     rivals = [rival for rival in rivals if rival not in parts and _competes(rival, best, rows[:_SAMPLE], filled)]
-    if rivals:
-        order = [best, *rivals] if best in ("prompt", "instruction") else [*rivals, best]
+    options = _options_left_out(layout.columns, best, rows[:_SAMPLE], filled)
+    if rivals or options:
+        order = [*parts, *rivals] if best in ("prompt", "instruction") else [*rivals, best]
         both = "\\n\\n".join(f"{{{column}}}" for column in sorted(order, key=CHOICES.__contains__))
+        both += "".join(f"\\n{label.upper()}. {{{column}}}" for column, label in options.items())
         raise UsageError(
-            f"{name}: the prompt could be {best} alone, or take in {' and '.join(rivals)}. "
+            f"{name}: the prompt could be {best} alone, or take in {' and '.join([*rivals, *options])}. "
             f"Say which: --prompt {shlex.quote(both)}, or --prompt {best}"
         )
     if filled >= {"test_list", "code"} and best in ("text", "prompt"):  # In MBPP only the tests name the function.
@@ -101,6 +110,13 @@ def _known_prompt(
     if parts[1:]:
         return replace(layout, prompt=("\n\n".join(f"{{{part}}}" for part in parts),), template=True)
     return replace(layout, prompt=(best,))
+
+
+def _options_left_out(columns: Sequence[str], best: str, rows: Sequence[Row], filled: set[str]) -> dict[str, str]:
+    """A question's options in columns of their own, with their labels. A bare `a` and `b` are more likely operands."""
+    found = {column: match[1] or match[2] for column in columns if (match := _OPTION.fullmatch(column.lower()))}
+    named = filled >= {"a", "b", "c"} or sum(len(column) > 1 for column in found) > 1
+    return found if named and best != "prompt" and not all(_within(column, best, rows) for column in found) else {}
 
 
 def _require_shared_prompt(layout: Layout, rows: Sequence[Row], chosen: str, name: str) -> None:
@@ -150,6 +166,7 @@ def _known_answer(rows: Sequence[Row], filled: set[str]) -> str | None:
     if any(cell(row.data, "reward_model.ground_truth") is not None for row in rows[:_SAMPLE]):  # verl
         return "reward_model.ground_truth"
     pairs = [("instruction", "output"), ("instruction", "response"), ("input", "output"), ("problem", "solution")]
+    pairs += [("question", "response"), ("question", "solution")]
     return next((answer for prompt, answer in pairs if filled >= {prompt, answer}), None)
 
 

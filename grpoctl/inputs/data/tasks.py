@@ -14,7 +14,7 @@ from ...core.seeds import content_id
 from ...core.settings import DataSettings
 from ...core.task import Task
 from .chats import unpacked
-from .columns import CHATS, Data, Layout, at, carried_by, cell, with_carried
+from .columns import CHATS, SYSTEMS, Data, Layout, at, carried_by, cell, with_carried
 from .known_layouts import choose_layout
 from .rows import Row, read_rows
 
@@ -66,8 +66,8 @@ def _task(row: Row, layout: Layout, continued: bool) -> Task:
         data[column] = prompt  # Reward functions written for the file ask for it by this name.
     elif column in ("prompt", *CHATS):
         data = {key: value for key, value in data.items() if key.lower() != column}
-    if "system" in map(str.lower, layout.shown):  # It is in the prompt's text, so is no system message.
-        data = _set_aside(data, "system")
+    for name in {*SYSTEMS} & {*map(str.lower, layout.shown)}:  # It is in the prompt's text, so is no system message.
+        data = _set_aside(data, name)
     # As text, so that the id is the same in a CSV file. Notes in other columns do not make another task.
     answers = [str(value) for key, value in data.items() if key.lower() == "answer" and value is not None]
     columns = {"prompt": prompt, **_set_aside(data, "prompt")}

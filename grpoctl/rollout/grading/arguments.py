@@ -47,7 +47,7 @@ def wanted_columns(columns: Mapping[str, Any], needs: Needs) -> dict[str, Any]:
     wanted = {name: value for name, value in columns.items() if needs.any_column and name != "prompt"}
     # Another task's `Answer` is None here, and must not hide this task's `answer`.
     filled = [name for name, value in columns.items() if value is not None]
-    for argument in needs.required + needs.optional:
+    for argument in needs.required + needs.optional + ["answer"] * needs.any_column:
         column = column_for(argument, filled) or column_for(argument, columns)
         if column is not None or argument in needs.required:
             wanted[argument] = None if column is None else columns[column]

@@ -45,9 +45,10 @@ class Threshold:
 
 
 def carried_over(rule: str, before: Sequence[str], after: Sequence[str]) -> str | None:
-    """The rule, once other functions are named. None if it was about the old total, or a function now gone."""
+    """The rule, once other functions are named. None if it may be about the old total, or what has now gone."""
     old, new = ({parse_reward(spec).name for spec in specs} for specs in (before, after))
-    if not before or list(before) == list(after) or Threshold.parse(rule).name not in {"reward", *(old - new)}:
+    name = Threshold.parse(rule).name  # If it is no function's, it may be a part that a function reported.
+    if not before or list(before) == list(after) or (name != "reward" and (name in new or old <= new)):
         return rule
     warnings.warn(f"The rule for success, {rule}, was for other rewards. To keep it, give --success.", stacklevel=1)
     return None
