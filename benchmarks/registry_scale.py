@@ -108,7 +108,7 @@ def fill(db, name, episodes):
         f"""{numbers} INSERT INTO episode_records SELECT NULL, :run, iif(:step, 1 + n / :step, 0), 'train',
             printf('t%07d', n / :group), n % :group, iif(:step, n % :step, n) / :group, 1, abs(random() % 10) / 9.0,
             random() > 0, 'finished', parts, error, info, as_played, seconds, teacher, prompt_messages, restarts,
-            messages, turns FROM numbers CROSS JOIN pattern""",
+            messages, turns, advantage FROM numbers CROSS JOIN pattern""",
         f"""{numbers} INSERT OR IGNORE INTO metric_records SELECT :run, 1 + n / :step, name, value
             FROM numbers CROSS JOIN (SELECT * FROM metrics WHERE run = :run AND step = 1) WHERE n % :step = 0""",
     ]

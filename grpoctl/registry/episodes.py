@@ -1,7 +1,7 @@
 """A run's episodes and their tasks. Text is scrubbed on its way in, and again on its way out, for homes of 0.1.0."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal
@@ -70,6 +70,20 @@ class EpisodeStore:
                     WHERE (run, step, split, task_id, sample) = (:run, :step, :split, :task_id, :sample)""",
                     rows,
                 )
+
+    def set_advantages(self, step: int, advantages: Mapping[tuple[int, int], float]) -> None:
+        """Store the advantages that a step's update used, by (group, sample), in place of any that the step had."""
+        update = "UPDATE episode_records SET advantage = ? WHERE (run, step, split) = (?, ?, 'train')"
+        with self._home.transaction() as db:
+            db.execute(f"{update} AND advantage IS NOT NULL", [None, self._run, step])
+            rows = [(float(value), self._run, step, *member) for member, value in advantages.items()]
+            db.executemany(f"{update} AND (group_index, sample) = (?, ?)", rows)
+
+    def advantages(self, step: int) -> dict[tuple[int, int], float]:
+        """The advantages that a step's update used, by (group, sample). Release 0.1.0 stored none."""
+        query = """SELECT group_index, sample, advantage FROM episode_records
+            WHERE (run, step, split) = (?, ?, 'train') AND advantage IS NOT NULL"""
+        return {(group, sample): value for group, sample, value in self._home.db.execute(query, [self._run, step])}
 
     def reopen_errors(self, step: int, split: str) -> None:
         """Let a pass try its errors again: play what failed in play, and only grade what failed in grading."""

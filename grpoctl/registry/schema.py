@@ -59,6 +59,14 @@ MIGRATIONS = {
             FROM episode_records;
         CREATE VIEW metrics AS SELECT run, step, name, value FROM metric_records
     """,
+    "002_advantages": """
+        ALTER TABLE episode_records ADD COLUMN advantage REAL;
+        DROP VIEW episodes;
+        CREATE VIEW episodes AS
+            SELECT run, step, split, task_id, sample, CASE WHEN graded THEN reward END AS reward, outcome, error,
+                messages, CASE WHEN graded THEN success END AS success, parts, teacher, advantage
+            FROM episode_records
+    """,
 }
 
 

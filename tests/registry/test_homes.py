@@ -16,7 +16,7 @@ COMMANDS = """
 import json, sys
 from typer.testing import CliRunner
 from grpoctl.cli import app
-from grpoctl.phases import comparison, report
+from grpoctl.phases.results import comparison, report
 from grpoctl.registry import schema
 from grpoctl.reporting import result_plots
 
@@ -67,6 +67,13 @@ def test_a_read_only_home_shows_what_is_only_in_its_log_and_tells_live_from_kill
     killed = read_only(*looks, migrations={"999_later": "CREATE VIEW later AS SELECT 1"})
     for status, ((_, rows), (_, runs)) in {"running": live, "interrupted": killed}.items():
         assert rows == [{"status": status, "n": 1}] and runs[0]["status"] == status
+
+
+def test_the_first_releases_home_opens_read_only_and_has_no_advantages(home, read_only):
+    shutil.copytree(Path(__file__).parents[1] / "homes/0.1.0/home", home, dirs_exist_ok=True)
+    query = "SELECT count(*) > 0 AS episodes, count(advantage) AS advantages FROM episodes"
+    counted, (_, shown) = read_only(["sql", query], ["show", "trained"])
+    assert counted == [0, [{"episodes": 1, "advantages": 0}]] and shown["status"] == "done"
 
 
 def overwrite_the_episodes(file):

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from stored_runs import episode, live_run
 
 import grpoctl
 from grpoctl import Message, Task
@@ -49,6 +50,19 @@ def test_the_views_have_the_contracts_columns(cli):
     roles = cli.json("sql", "SELECT DISTINCT json_extract(value, '$.role') AS role FROM episodes, json_each(messages)")
     assert roles == [{"role": "user"}, {"role": "assistant"}]
     assert cli.json("sql", "PRAGMA integrity_check") == [{"integrity_check": "ok"}]
+
+
+def test_advantages_replace_those_of_their_step_alone_and_are_not_copied_with_their_episodes(cli):
+    places = [(1, "train", 0), (1, "train", 1), (1, "val", 0), (2, "train", 0)]
+    episodes = [episode(0, 1.0, step=step, split=split, sample=sample) for step, split, sample in places]
+    with live_run("a", episodes, "train") as opened:
+        store = EpisodeStore(opened, "a")
+        store.set_advantages(1, {(0, 0): 9.0, (0, 1): 9.0})
+        store.set_advantages(2, {(0, 0): 0.0})
+        store.set_advantages(1, {(0, 0): -0.5})
+        with live_run("copy", store.read(), "rescore"):
+            rows = cli.json("sql", "SELECT * FROM episodes ORDER BY run, step, split, sample")
+    assert [row.popitem() for row in rows] == [("advantage", value) for value in (-0.5, None, None, 0, *[None] * 4)]
 
 
 @pytest.mark.parametrize(

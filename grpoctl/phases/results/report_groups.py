@@ -88,7 +88,15 @@ def _extremes(group: Sequence[Episode], count: int) -> list[Episode]:
 
 
 def _advantages(home: Home, run: Run, group: Sequence[Episode]) -> dict[int, float]:
-    """By sample, as the update had them. Outside training, as it would have them with the group alone in its batch."""
+    """The advantages that the update used, by sample."""
+    first = group[0]
+    if first.split == "train" and (stored := EpisodeStore(home, run.name).advantages(first.step)):
+        return {sample: value for (index, sample), value in stored.items() if index == first.group}
+    return _computed_advantages(home, run, group)
+
+
+def _computed_advantages(home: Home, run: Run, group: Sequence[Episode]) -> dict[int, float]:
+    """The advantages of a step that release 0.1.0 made, or those that a group would get where no update used it."""
     first, grpo = group[0], run.settings["grpo"]
     batch: Sequence[Sequence[Episode]] = [group]
     if run.played_as == "train" and first.split == "train" and grpo["scale_rewards"] == "batch":

@@ -124,6 +124,15 @@ def test_advantages_are_those_of_the_runs_own_settings(home, settings, expected)
     assert advantages == pytest.approx([-expected, expected], rel=1e-3) and of_the_error is None
 
 
+def test_stored_advantages_are_shown_and_only_a_step_without_any_has_them_computed(home):
+    places = [(step, task, sample) for step in (1, 2) for task in (0, 1) for sample in (0, 1)]
+    episodes = [episode(task, float(sample), step=step, sample=sample) for step, task, sample in places]
+    with live_run("run1", episodes, "train", settings={"grpo.scale_rewards": "none"}) as opened:
+        EpisodeStore(opened, "run1").set_advantages(2, {(1, 0): -7.0, (1, 1): 7.0})
+    shown = [[member["advantage"] for member in group["members"]] for group in browse("run1")]
+    assert shown == [[-0.5, 0.5], [-0.5, 0.5], [None, None], [-7, 7]]
+
+
 def test_a_few_transcripts_cover_the_run_and_its_rare_events(home):
     odd = {301: {"outcome": "error", "reward": None}, 303: {"info": {"tampering": ["x"]}}, 305: {"reward": -1}}
     store_run(
