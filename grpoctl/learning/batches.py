@@ -1,34 +1,51 @@
-"""Episodes as the learner sees them, and their division into micro-batches."""
+"""Examples as the learner sees them, and their division into micro-batches."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, takewhile
 from operator import eq
+from typing import TypeVar
 
 from ..models.network import Row
 from ..models.prefix.tree import PrefixTree
 
+DEFAULT_TOKENS = {"cpu": 640, "cuda": 8192}
+
+Sides = Sequence[Sequence[Row]]
+"""A warm start's example: the contexts of its demonstration, or those of its chosen and of its rejected side."""
+
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """An episode's contexts and the sampler's log-probs of its tokens. One that is masked has neither.
-
-    One that is `taught` was written by a teacher, so `sampled` only counts its tokens.
-    """
+    """The contexts that one term of a loss needs together. An objective adds fields of its own in a subclass."""
 
     group: int
     rows: Sequence[Row]
-    sampled: Sequence[float]
-    advantage: float
-    taught: bool = False
+
+    @property
+    def tokens(self) -> int:
+        return count_tokens(self.rows)
 
 
-def micro_batches(examples: Sequence[Example], budget: int, shared: bool) -> list[list[Example]]:
-    """Fill batches up to `budget` computed tokens. An episode is never cut.
+E = TypeVar("E", bound=Example)
+
+
+def count_tokens(rows: Sequence[Row]) -> int:
+    """How many tokens carry loss."""
+    return sum(len(positions) for _, positions in rows)
+
+
+def default_budget(device: str, longest: int) -> int:
+    """Tokens in a micro-batch. The longest episode must fit anyway, and half again lets its group share the prompt."""
+    return max(DEFAULT_TOKENS[device], int(1.5 * longest))
+
+
+def micro_batches(examples: Sequence[E], budget: int, shared: bool) -> list[list[E]]:
+    """Fill batches up to `budget` computed tokens. An example is never cut.
 
     A group is cut only if it cannot fit, and then has batches of its own, so that they can all go on from its prompt.
     """
-    batches: list[list[Example]] = []
+    batches: list[list[E]] = []
     cost = None
     for _, members in groupby(examples, key=lambda example: example.group):
         group = list(members)
@@ -44,34 +61,34 @@ def micro_batches(examples: Sequence[Example], budget: int, shared: bool) -> lis
     return batches
 
 
-def by_prompt(batches: Sequence[list[Example]]) -> Iterator[tuple[Sequence[int], list[list[Example]]]]:
+def by_prompt(batches: Sequence[list[E]]) -> Iterator[tuple[Sequence[int], list[list[E]]]]:
     """The batches of each group that was cut, with the start that its episodes share. Others come with no tokens."""
     for _, run in groupby(batches, key=lambda batch: batch[0].group if batch else None):
         parts = list(run)
         examples = [example for part in parts for example in part] if len(parts) > 1 else []
-        stem = examples[0].rows[0][0] if examples else ()
+        prefix = examples[0].rows[0][0] if examples else ()
         for example in examples:
-            stem = stem[: _in_common(stem, example.rows[0][0])]
+            prefix = prefix[: _in_common(prefix, example.rows[0][0])]
         for ids, positions in (row for example in examples for row in example.rows):
-            if positions and _in_common(stem, ids) >= min(positions):  # The token before is needed for its output.
-                stem = stem[: min(positions) - 1]
-        yield stem, parts
+            if positions and _in_common(prefix, ids) >= min(positions):  # The token before is needed for its output.
+                prefix = prefix[: min(positions) - 1]
+        yield prefix, parts
 
 
 def _in_common(first: Sequence[int], second: Sequence[int]) -> int:
     return sum(1 for _ in takewhile(bool, map(eq, first, second)))
 
 
-def dealt(examples: Sequence[Example], hands: int, shared: bool) -> list[list[Example]]:
+def split_among(examples: Sequence[E], processes: int, shared: bool) -> list[list[E]]:
     """Whole groups for each of several processes: the one with most tokens first, to the process that has fewest."""
     groups = [list(members) for _, members in groupby(examples, key=lambda example: example.group)]
     costs = [Cost(shared).add(group) for group in groups]
-    result: list[list[Example]] = [[] for _ in range(hands)]
-    loads = [0] * hands
+    result: list[list[E]] = [[] for _ in range(processes)]
+    loads = [0] * processes
     for cost, group in sorted(zip(costs, groups, strict=True), key=lambda pair: -pair[0]):
-        hand = loads.index(min(loads))
-        result[hand] += group
-        loads[hand] += cost
+        rank = loads.index(min(loads))
+        result[rank] += group
+        loads[rank] += cost
     return result
 
 

@@ -39,7 +39,7 @@ def _normalised(weights: Sequence[float]) -> list[float]:
 
 
 class Curriculum:
-    """It holds no state: `drawn`, the number of tasks taken from each pool so far, is saved with the run."""
+    """Draws tasks. Its only state, `drawn`, counts those taken from each pool so far, and is saved with the run."""
 
     def __init__(self, tasks: Sequence[Task], settings: CurriculumSettings, seed: int) -> None:
         self._settings, self._seed = settings, seed

@@ -1,9 +1,10 @@
-"""The objectives, for one episode at a time. Every tensor is [tokens]: that episode's sampled tokens."""
+"""The losses, for one example at a time. Unless it says otherwise, a tensor is [tokens]: those that carry loss."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from ..core.settings import GrpoSettings
 
@@ -59,3 +60,25 @@ def token_weights(lengths: Sequence[int], loss_type: str, max_length: int, mini_
         return [mini_batches / (max(length, 1) * len(lengths)) for length in lengths]
     divisor = len(lengths) * max_length if loss_type == "dr_grpo" else max(sum(lengths), 1)
     return [mini_batches / divisor for _ in lengths]
+
+
+def sft_loss(logprobs: Tensor) -> Tensor:
+    """Cross-entropy."""
+    return -logprobs
+
+
+def dpo_loss(log_ratios: Tensor, lengths: Sequence[int], beta: float, loss_type: str) -> Tensor:
+    """One pair's loss. `log_ratios` [2] is log(policy / reference) of its chosen and its rejected side.
+
+    DPO (Rafailov et al. 2023), SLiC (Zhao et al. 2023), IPO (Azar et al. 2023), APO (D'Oosterlinck et al. 2024).
+    """
+    chosen, rejected = log_ratios
+    margin = beta * (chosen - rejected)
+    by_type: dict[str, Tensor] = {
+        "sigmoid": -logsigmoid(margin),
+        "hinge": torch.relu(1 - margin),
+        "ipo": (chosen / max(lengths[0], 1) - rejected / max(lengths[1], 1) - 1 / (2 * beta)) ** 2,
+        "apo_zero": 1 - torch.sigmoid(beta * chosen) + torch.sigmoid(beta * rejected),
+        "apo_down": torch.sigmoid(beta * chosen) + 1 - torch.sigmoid(margin),
+    }
+    return by_type[loss_type]

@@ -15,7 +15,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimiser:
-    """It works on this process's part of each weight, which without sharding is all of it."""
+    """Updates this process's part of each weight, which without sharding is all of it."""
 
     def __init__(self, policy: Policy, settings: TrainSettings, team: Team | None = None) -> None:
         self._policy, self._max_norm, self._team = policy, settings.max_grad_norm, team or Team()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from ..core.episode import Episode
 from ..core.settings import Settings
 from ..learning.learner import Learner
+from ..learning.objectives.grpo import Grpo, GrpoData
 from ..models.base import describe_base
 from ..models.policy import Policy
 from ..models.team import Team
@@ -26,7 +27,7 @@ class Replica:
     """Its methods are the orders. Give them through `everywhere`."""
 
     policy: Policy
-    learner: Learner
+    learner: Learner[GrpoData]
 
     def __init__(self, team: Team) -> None:
         self._team, self._busy = team, False
@@ -60,22 +61,22 @@ class Replica:
         self.policy.network.idle()
 
     def prepare(self, settings: Settings, state: Path | None) -> None:
-        rollout, longest = settings.rollout, settings.rollout.max_new_tokens * settings.rollout.max_turns
-        self.learner = Learner(
-            self.policy, settings.grpo, settings.train, rollout.temperature, longest, settings.teacher, self._team
-        )
+        objective = Grpo(settings.grpo, settings.rollout, settings.teacher)
+        self.learner = Learner(self.policy, objective, settings.train, self._team)
         if state:
-            self.learner.optimiser.restore(read_state(state))
+            self.learner.restore(read_state(state))
 
-    def update(self, groups: list[list[Episode]], *how: Any) -> dict[str, float]:
-        metrics = self.learner.update(groups, *how)
+    def update(
+        self, groups: list[list[Episode]], rate: float, beta: float, off_policy: bool, seed: int
+    ) -> dict[str, float]:
+        metrics = self.learner.update(GrpoData(groups, beta, off_policy), rate, seed).metrics
         if self._team.size > 1 and self.policy.network.device.type == "cuda":
             torch.cuda.empty_cache()  # A server may be about to wake on this GPU.
             self._team.gather(None)
         return metrics
 
     def state(self) -> dict[str, Tensor]:
-        return self.learner.optimiser.state()
+        return self.learner.state()
 
     def rewind(self) -> None:
         self.policy.assign()

@@ -7,7 +7,9 @@ import torch
 import trl
 from datasets import Dataset
 from rollout.rig import (
+    accumulate,
     assert_same,
+    batch_of,
     episode,
     flat,
     load,
@@ -15,6 +17,7 @@ from rollout.rig import (
     stock,
     stock_logprobs,
     take_gradient,
+    update,
 )
 from tiny import IM_END
 from transformers import TrainerCallback
@@ -152,10 +155,10 @@ def test_loss_and_gradient_are_trls_with_ratios_away_from_1(tiny_model, tmp_path
     inputs = trainer._generate_and_score_completions([{"prompt": name} for name in "abcd" for _ in range(4)])
 
     learner = make_learner(policy, max_length=LONGEST, **{k: v for k, v in settings.items() if k != "beta"})
-    batch = learner.prepare(groups, settings.get("beta", 0.0))
-    learner.accumulate(batch, batch.examples)  # The first pass fixes the old log-probs.
+    batch = batch_of(learner, groups, settings.get("beta", 0.0))
+    accumulate(learner, batch)  # The first pass fixes the old log-probs.
     take_gradient(policy.trainable)
-    batch.per_token.clear()
+    batch._per_token.clear()
     noise = torch.Generator().manual_seed(2)
     for name, weight in weights.items():
         weight.data += 0.02 * torch.randn(weight.shape, generator=noise)
@@ -163,11 +166,11 @@ def test_loss_and_gradient_are_trls_with_ratios_away_from_1(tiny_model, tmp_path
 
     expected = trainer.compute_loss(trainer.model, inputs)
     expected.backward()
-    assert learner.accumulate(batch, batch.examples) == pytest.approx(expected.item(), abs=1e-6, rel=1e-5)
+    assert accumulate(learner, batch) == pytest.approx(expected.item(), abs=1e-6, rel=1e-5)
     assert_same(take_gradient(policy.trainable), take_gradient(weights))
-    assert 0.03 < torch.cat(batch.per_token["clipped"]).float().mean() < 0.9  # Else the clips were not tested.
-    if batch.beta:
-        assert torch.cat(batch.per_token["kl"]).mean() == pytest.approx(trainer._metrics["train"]["kl"][0], rel=1e-4)
+    assert 0.03 < torch.cat(batch._per_token["clipped"]).float().mean() < 0.9  # Else the clips were not tested.
+    if settings.get("beta"):
+        assert torch.cat(batch._per_token["kl"]).mean() == pytest.approx(trainer._metrics["train"]["kl"][0], rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -189,13 +192,13 @@ def test_several_updates_on_mini_batches_follow_trls_training_loop(
         "adam_epsilon": 1e-3,  # With a tiny one, Adam turns the rounding in a near-zero gradient into a full step.
         "max_grad_norm": 0.3,
     }
-    # TRL deals episodes into mini-batches at random. Have it deal them as we do.
+    # TRL splits episodes into mini-batches at random. Have it split them as we do.
     order = torch.arange(16).view(-1, mini_batches, 4).transpose(0, 1).flatten()
 
-    def dealt(batch):
+    def in_our_order(batch):
         return {key: value[order] if value is not None and value.ndim else value for key, value in batch.items()}
 
-    monkeypatch.setattr(grpo_trainer, "shuffle_sequence_dict", dealt)
+    monkeypatch.setattr(grpo_trainer, "shuffle_sequence_dict", in_our_order)
     schedule = {"max_steps": num_iterations * mini_batches, "learning_rate": 3e-3, "lr_scheduler_type": "constant"}
     trainer, weights = grpo_trainer_for(policy, groups, tmp_path, beta=0.1, **shared, **schedule)
     theirs, ours = [], []
@@ -210,7 +213,7 @@ def test_several_updates_on_mini_batches_follow_trls_training_loop(
     learner = make_learner(policy, max_length=LONGEST, **shared)
     trained = policy.trainable.values()
     learner.optimiser._adamw.register_step_pre_hook(lambda *_: ours.append(flat(weight.grad for weight in trained)))
-    metrics = learner.update(groups, 3e-3, 0.1)
+    metrics = update(learner, groups, 3e-3, 0.1)
     assert metrics["loss"] == pytest.approx(expected, abs=1e-6, rel=1e-5)
     assert metrics["updates"] == len(theirs) == num_iterations * mini_batches
     assert metrics["clipped"] > 0.03

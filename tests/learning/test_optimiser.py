@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from rollout.rig import assert_same, flat, groups_of, load, make_learner, stock
+from rollout.rig import assert_same, flat, groups_of, load, make_learner, stock, update
 from transformers import get_scheduler
 
 from grpoctl.core.settings import GrpoSettings, TrainSettings
@@ -38,9 +38,9 @@ def test_steps_are_those_of_torchs_adamw_and_clipping_with_no_decay_on_norms_and
 
 def test_a_restored_optimiser_goes_on_exactly_as_the_first(tiny_model):
     first, second = make_learner(load(tiny_model)), make_learner(load(tiny_model))
-    first.update(GROUPS, 1e-2, 0)
-    second.optimiser.restore(first.optimiser.state())
-    assert first.update(GROUPS, 1e-2, 0.1) == second.update(GROUPS, 1e-2, 0.1)
+    update(first, GROUPS, 1e-2, 0)
+    second.restore(first.state())
+    assert update(first, GROUPS, 1e-2, 0.1) == update(second, GROUPS, 1e-2, 0.1)
     assert torch.equal(flat(first.optimiser.state().values()), flat(second.optimiser.state().values()))
 
 
@@ -48,7 +48,7 @@ def test_a_restored_optimiser_goes_on_exactly_as_the_first(tiny_model):
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_half_precision_gives_nearly_the_gradient_of_fp32(tiny_model, dtype, lora):
     half, full = (make_learner(load(tiny_model, lora=lora, dtype=name)) for name in (dtype, "fp32"))
-    assert half.update(GROUPS, 1e-3, 0)["grad_norm"] == pytest.approx(full.update(GROUPS, 1e-3, 0)["grad_norm"], 0.03)
+    assert update(half, GROUPS, 1e-3, 0)["grad_norm"] == pytest.approx(update(full, GROUPS, 1e-3, 0)["grad_norm"], 0.03)
     moments = [flat(v for k, v in each.optimiser.state().items() if k.endswith("/exp_avg")) for each in (half, full)]
     assert_same(*moments, tolerance=0.1)
 
@@ -56,7 +56,7 @@ def test_half_precision_gives_nearly_the_gradient_of_fp32(tiny_model, dtype, lor
 def test_in_fp16_the_loss_scale_halves_until_the_gradient_fits(tiny_model):
     learner = make_learner(load(tiny_model, dtype="fp16"), scale_rewards="none")
     with pytest.warns(UserWarning, match="not finite"):
-        applied = [learner.update(groups_of([[0, 2000]]), 1e-6, 0)["updates"] for _ in range(12)]
+        applied = [update(learner, groups_of([[0, 2000]]), 1e-6, 0)["updates"] for _ in range(12)]
     assert (applied[0], applied[-1]) == (0, 1)
     assert learner.optimiser.state()["loss_scale"] == 2**12 / 2 ** applied.count(0)
 

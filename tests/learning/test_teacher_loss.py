@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from rollout.rig import load, make_learner, take_gradient
+from rollout.rig import batch_of, load, make_learner, take_gradient
 
 from grpoctl import Task
 from grpoctl.core.episode import Episode, Turn
@@ -15,8 +15,8 @@ def member(reward, reply, teacher=False):
 
 def gradient(policy, group, beta=0.0):
     learner = make_learner(policy, scale_rewards="none")
-    batch = learner.prepare([group], beta)
-    learner.accumulate(batch, [example for example in batch.examples if example.taught])
+    batch = batch_of(learner, [group], beta)
+    learner.batcher.backward([sample for sample in batch.samples if sample.teacher], batch.loss)
     return take_gradient(policy.trainable)
 
 
@@ -32,5 +32,5 @@ def test_a_teachers_tokens_are_imitated_by_their_advantage_without_kl(tiny_model
 def test_a_teacher_below_its_group_is_not_unlearnt(tiny_model):
     learner = make_learner(load(tiny_model))
     group = [member(1, (8, 9)), replace(member(0, (11, 12), teacher=True), sample=1)]
-    batch = learner.prepare([group], 0.1)
-    assert [example.taught for example in batch.needed(batch.examples)] == [False]
+    batch = batch_of(learner, [group], 0.1)
+    assert [sample.teacher for sample in batch.needed(batch.samples)] == [False]

@@ -8,7 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from rollout.rig import (
+    accumulate,
     assert_same,
+    batch_of,
     blanks,
     episode,
     flat,
@@ -23,13 +25,14 @@ from rollout.rig import (
     stock_logprobs,
     take_gradient,
     talk,
+    update,
 )
 
 from grpoctl.core.settings import GrpoSettings
 from grpoctl.learning import losses
 from grpoctl.learning.advantages import advantages
-from grpoctl.learning.batches import Cost, Example, by_prompt, dealt, micro_batches
-from grpoctl.learning.learner import Batch
+from grpoctl.learning.batches import Cost, Example, by_prompt, micro_batches, split_among
+from grpoctl.learning.objectives.grpo import GrpoBatch, GrpoData
 
 REWARDS = [[1, 0, 0.5, 0.2, 0], [0, 0, 3, 1, 1], [2, 1, 1, 1, -1]]
 
@@ -51,9 +54,15 @@ def test_rewards_that_tie_have_advantages_of_exactly_0(baseline, scale):
 
 def test_unscored_episodes_are_left_out_and_lone_scores_dropped_and_counted(policy):
     learner, groups = make_learner(policy, scale_rewards="none"), groups_of([[1, None, 0, 1], [None, 5], [None, None]])
-    assert [e.advantage for e in learner.prepare(groups, 0).examples] == pytest.approx([1 / 3, -2 / 3, 1 / 3])
-    assert learner.update(groups, 1e-3, 0)["groups_dropped"] == 2
-    assert learner.update(groups[1:], 1e-3, 0.1)["updates"] == 0
+    assert [e.advantage for e in batch_of(learner, groups, 0).samples] == pytest.approx([1 / 3, -2 / 3, 1 / 3])
+    assert update(learner, groups, 1e-3, 0)["groups_dropped"] == 2
+    assert update(learner, groups[1:], 1e-3, 0.1)["updates"] == 0
+
+
+def test_an_update_gives_each_scored_episodes_advantage_by_its_group_and_sample(policy):
+    groups = groups_of([[None, 5], [1, None, 0], [2, 2]])[::-1]
+    used = make_learner(policy, scale_rewards="none").update(GrpoData(groups), 1e-3).advantages
+    assert used == {(1, 0): 0.5, (1, 2): -0.5, (2, 0): 0, (2, 1): 0}
 
 
 @pytest.mark.parametrize("loss_type", ["grpo", "dapo", "dr_grpo"])
@@ -74,7 +83,7 @@ def test_the_gradient_is_the_same_for_any_micro_batch_size_and_either_path(tiny_
 @given(st.lists(st.lists(st.integers(1, 30), min_size=1, max_size=4), max_size=4), st.integers(1, 150), st.booleans())
 def test_micro_batches_keep_the_order_and_the_budget_and_cut_only_groups_that_cannot_fit(lengths, budget, shared):
     groups = [
-        [Example(task, rows_of([episode(0, (9, n), task=task, sample=s)]), [], 0) for s, n in enumerate(sizes)]
+        [Example(task, rows_of([episode(0, (9, n), task=task, sample=s)])) for s, n in enumerate(sizes)]
         for task, sizes in enumerate(lengths)
     ]
     examples = [example for group in groups for example in group]
@@ -126,8 +135,7 @@ SHORT_ROWS = st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=2, max_size
 @given(st.lists(SHORT_ROWS, min_size=2, max_size=3))
 def test_a_held_prompt_never_holds_a_node_that_predicts_a_wanted_token(episodes):
     examples = [
-        Example(0, [(ids, range(min(first, len(ids) - 1), len(ids))) for ids, first in rows], [], 0)
-        for rows in episodes
+        Example(0, [(ids, range(min(first, len(ids) - 1), len(ids))) for ids, first in rows]) for rows in episodes
     ]
     ((prompt, parts),) = by_prompt([[example] for example in examples])
     assert parts == [[example] for example in examples]
@@ -149,10 +157,10 @@ def test_masked_tokens_are_not_in_the_divisor(policy):
 @pytest.mark.parametrize("outcome", ["max_tokens", "max_turns", "timeout"])
 def test_with_everything_masked_there_is_no_update(policy, outcome):
     learner = make_learner(policy, mask_truncated_completions=True, weight_decay=0.1)
-    learner.update(groups_of(REWARDS), 1e-3, 0.1)
+    update(learner, groups_of(REWARDS), 1e-3, 0.1)
     before = state_of(learner)
     with pytest.warns(UserWarning, match="nothing to train on"):
-        metrics = learner.update(groups_of(REWARDS, outcome=outcome), 1e-3, 0.1)
+        metrics = update(learner, groups_of(REWARDS, outcome=outcome), 1e-3, 0.1)
     assert metrics["updates"] == 0
     assert all(map(math.isfinite, metrics.values()))
     assert torch.equal(state_of(learner), before)
@@ -163,24 +171,24 @@ def test_with_everything_masked_there_is_no_update(policy, outcome):
 @pytest.mark.parametrize("log_ratio", [100, -100])
 def test_a_log_ratio_of_100_gives_finite_gradients(policy, loss_type, level, log_ratio):
     learner = make_learner(policy, loss_type=loss_type, importance_sampling_level=level, importance_sampling_cap=2)
-    batch = learner.prepare(groups_of(REWARDS), 0.1)
+    batch = batch_of(learner, groups_of(REWARDS), 0.1)
     batch.old = {example: values - log_ratio for example, values in batch.reference.items()}
     batch.reference = {example: values + log_ratio for example, values in batch.reference.items()}
-    assert math.isfinite(learner.accumulate(batch, batch.examples))
+    assert math.isfinite(accumulate(learner, batch))
     assert learner.optimiser.step(1e-3) is not None
 
 
 @pytest.mark.parametrize("fault", [math.nan, math.inf])
 def test_a_gradient_that_is_not_finite_changes_nothing_and_is_counted(policy, fault):
     learner, groups = make_learner(policy, weight_decay=0.1), groups_of(REWARDS)
-    learner.update(groups, 1e-3, 0)
+    update(learner, groups, 1e-3, 0)
     before = state_of(learner)
     weight = next(iter(policy.trainable.values()))
     with weight.register_hook(lambda gradient: gradient * fault), pytest.warns(UserWarning, match="not finite"):
-        metrics = learner.update(groups, 1e-3, 0)
+        metrics = update(learner, groups, 1e-3, 0)
     assert (metrics["updates"], metrics["skipped_updates"]) == (0, 1)
     assert torch.equal(state_of(learner), before)
-    assert learner.update(groups, 1e-3, 0)["updates"] == 1
+    assert update(learner, groups, 1e-3, 0)["updates"] == 1
 
 
 def test_skipping_tied_groups_saves_their_tokens_and_gives_the_same_weights(tiny_model, monkeypatch):
@@ -190,12 +198,12 @@ def test_skipping_tied_groups_saves_their_tokens_and_gives_the_same_weights(tiny
         start = flat(policy.trainable.values())
         for rewards in ([[0, 1], [1, 1], [2, 2], [3, 1]], [[1, 1]] * 4):
             before = policy.network.tokens_computed
-            learner.update(groups_of(rewards), 1e-2, 0)
+            update(learner, groups_of(rewards), 1e-2, 0)
             costs.append(policy.network.tokens_computed - before)
         return flat(policy.trainable.values()) - start, costs
 
     change, costs = train()
-    monkeypatch.setattr(Batch, "needed", lambda self, examples: list(examples))
+    monkeypatch.setattr(GrpoBatch, "needed", lambda self, examples: list(examples))
     expected, full_costs = train()
     assert_same(change, expected)
     assert 0 < costs[0] < 0.6 * full_costs[0]
@@ -204,7 +212,7 @@ def test_skipping_tied_groups_saves_their_tokens_and_gives_the_same_weights(tiny
 
 def test_with_a_kl_term_tied_groups_still_pull_towards_the_start(policy):
     learner, groups = make_learner(policy, use_bias_correction_kl=False), groups_of([[1, 1, 1]])
-    divergences = [learner.update(groups, 1e-3, 0.1)["kl"] for _ in range(3)]
+    divergences = [update(learner, groups, 1e-3, 0.1)["kl"] for _ in range(3)]
     assert divergences[0] > divergences[1] > divergences[2] > 0
 
 
@@ -219,15 +227,15 @@ def test_an_update_on_sampled_episodes_is_the_stock_policy_gradient_with_ratios_
     expected, learner = take_gradient(weights), make_learner(policy, 0.8, scale_rewards="none", epsilon=1e-4)
     for off_policy in (False, True):  # Off-policy, the ratio is against the sampler's own log-probs.
         assert_same(loss_and_gradient(learner, [group], off_policy=off_policy)[1], expected)
-    metrics = learner.update([group], 1e-3, 0)
+    metrics = update(learner, [group], 1e-3, 0)
     assert metrics["sampler_gap"] < 1e-5
     assert (metrics["clipped"], metrics["grad_norm"]) == (0, pytest.approx(float(expected.norm()), rel=1e-4))
 
 
 def test_episodes_of_another_policy_are_clipped_against_its_logprobs(policy):
     groups = groups_of(REWARDS)
-    assert make_learner(policy).update(groups, 1e-9, 0)["clipped"] == 0
-    assert make_learner(policy).update(groups, 1e-9, 0, off_policy=True)["clipped"] > 0.2
+    assert update(make_learner(policy), groups, 1e-9, 0)["clipped"] == 0
+    assert update(make_learner(policy), groups, 1e-9, 0, off_policy=True)["clipped"] > 0.2
 
 
 def test_cispo_caps_its_weight_at_5_by_default():
@@ -279,7 +287,7 @@ def test_the_tokens_of_an_update_grow_in_proportion_to_the_turns(policy):
     computed = []
     for turns in (10, 100):
         before = policy.network.tokens_computed
-        make_learner(policy).update(groups_of([[0, 1, 2, 3]], (9, 5), *[(5, 5)] * (turns - 1)), 1e-3, beta=0.1)
+        update(make_learner(policy), groups_of([[0, 1, 2, 3]], (9, 5), *[(5, 5)] * (turns - 1)), 1e-3, beta=0.1)
         computed.append(policy.network.tokens_computed - before)
     assert 9 < computed[1] / computed[0] < 11
 
@@ -300,13 +308,13 @@ def test_running_out_of_memory_gives_smaller_micro_batches_and_the_same_update(t
         return grow(growths, wanted)
 
     network.grow = limited
-    results = [learner.update(groups_of(REWARDS), 0.01, 0.1) for learner in (roomy, tight)]
+    results = [update(learner, groups_of(REWARDS), 0.01, 0.1) for learner in (roomy, tight)]
     assert results[1]["grad_norm"] == pytest.approx(results[0]["grad_norm"], rel=1e-5)
     assert_same(state_of(tight), state_of(roomy))
     assert passes[-1] <= 30 < max(passes)
 
 
-def test_groups_are_dealt_out_whole_by_their_tokens():
+def test_groups_are_split_among_processes_whole_by_their_tokens():
     sizes = [10, 50, 30, 25]
-    examples = [Example(g, [([g] * (size + 1), [1])], [0.0], 1.0) for g, size in enumerate(sizes) for _ in range(2)]
-    assert [[e.group for e in hand] for hand in dealt(examples, 2, True)] == [[1, 1, 0, 0], [2, 2, 3, 3]]
+    examples = [Example(g, [([g] * (size + 1), [1])]) for g, size in enumerate(sizes) for _ in range(2)]
+    assert [[e.group for e in share] for share in split_among(examples, 2, True)] == [[1, 1, 0, 0], [2, 2, 3, 3]]

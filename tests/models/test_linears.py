@@ -4,7 +4,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from rollout.rig import assert_same, flat, groups_of, load, make_learner, stock, stock_logprobs, take_gradient, tokens
+from rollout.rig import (
+    assert_same,
+    flat,
+    groups_of,
+    load,
+    make_learner,
+    stock,
+    stock_logprobs,
+    take_gradient,
+    tokens,
+    update,
+)
 from safetensors.torch import load_file, save_file
 
 from grpoctl.core.settings import LoraSettings, ModelSettings
@@ -98,7 +109,7 @@ def test_the_self_check_drops_fused_layers_that_differ(tiny_model, monkeypatch):
 def test_checkpointing_packs_no_layer_a_second_time(tiny_model):
     policy = load(tiny_model)
     before = sum(bool(vars(one.stack).get("packed")) for one in policy.network.fused)
-    make_learner(policy, gradient_checkpointing=True).update(groups_of([[0, 1]]), 0.01, 0)
+    update(make_learner(policy, gradient_checkpointing=True), groups_of([[0, 1]]), 0.01, 0)
     assert sum(bool(vars(one.stack).get("packed")) for one in policy.network.fused) == before == 5
 
 

@@ -11,9 +11,17 @@ from transformers import AutoModelForCausalLM
 from grpoctl.core.env import Env, Step
 from grpoctl.core.episode import Episode, Turn
 from grpoctl.core.messages import Message
-from grpoctl.core.settings import GrpoSettings, LoraSettings, ModelSettings, RolloutSettings, TrainSettings
+from grpoctl.core.settings import (
+    GrpoSettings,
+    LoraSettings,
+    ModelSettings,
+    RolloutSettings,
+    TeacherSettings,
+    TrainSettings,
+)
 from grpoctl.core.task import Task
 from grpoctl.learning.learner import Learner
+from grpoctl.learning.objectives.grpo import Grpo, GrpoBatch, GrpoData
 from grpoctl.models.base import describe_base
 from grpoctl.models.policy import Policy
 from grpoctl.rollout.chat import Chat
@@ -109,12 +117,25 @@ def sampled_logprobs(episodes):
 
 def make_learner(policy, temperature=1.0, max_length=16, **settings):
     grpo = {name: settings.pop(name) for name in list(settings) if name in GrpoSettings.model_fields}
-    return Learner(policy, GrpoSettings(**grpo), TrainSettings(**settings), temperature, max_length)
+    rollout = RolloutSettings(temperature=temperature, max_new_tokens=max_length, max_turns=1)
+    return Learner(policy, Grpo(GrpoSettings(**grpo), rollout, TeacherSettings()), TrainSettings(**settings))
+
+
+def update(learner, groups, learning_rate, beta, off_policy=False):
+    return learner.update(GrpoData(groups, beta, off_policy), learning_rate).metrics
+
+
+def batch_of(learner, groups, beta=0.0, off_policy=False):
+    return GrpoBatch(learner.objective, GrpoData(groups, beta, off_policy), learner.batcher)
+
+
+def accumulate(learner, batch):
+    """Add the whole batch's gradient to the parameters, and give its loss."""
+    return learner.batcher.backward(batch.needed(batch.samples), batch.loss)
 
 
 def loss_and_gradient(learner, groups, beta=0.0, off_policy=False):
-    batch = learner.prepare(groups, beta, off_policy)
-    return learner.accumulate(batch, batch.examples), take_gradient(learner.policy.trainable)
+    return accumulate(learner, batch_of(learner, groups, beta, off_policy)), take_gradient(learner.policy.trainable)
 
 
 def talk(turns=1, restart=False, observation="Go on."):

@@ -4,7 +4,7 @@ import warnings
 from importlib.resources import files
 
 import pytest
-from rollout.rig import blanks, dictated, load, make_learner, play, talk
+from rollout.rig import accumulate, batch_of, blanks, dictated, load, make_learner, play, talk
 from tiny import CHATML, END_OF_TEXT, IM_END, IM_START, tokenizer
 from tokenizers.processors import TemplateProcessing
 
@@ -54,7 +54,7 @@ def test_under_a_template_that_strips_thinking_each_token_trains_once_in_its_own
     starts = [position for position in positions if position - 1 not in positions]
     assert [ids[:start] for start in starts] == model.sampler.contexts[:3]
     assert trained(group[0]) == [token for reply in replies for token in reply]
-    assert len(make_learner(load(tiny_model)).prepare([group], 0).examples) == 2
+    assert len(batch_of(make_learner(load(tiny_model)), [group], 0).samples) == 2
 
 
 def test_only_the_policys_tokens_carry_loss(tiny_model):
@@ -62,9 +62,9 @@ def test_only_the_policys_tokens_carry_loss(tiny_model):
     group = play(talk(2, observation="o" * 500), model, blanks(samples=2))
     assert trained(group[0]) == [X] * 4 + [IM_END] + [Y] * 6 + [IM_END]
     learner = make_learner(load(tiny_model))
-    batch = learner.prepare([group], 0.1)
-    learner.accumulate(batch, batch.examples)
-    assert [len(values) for values in batch.per_token["kl"]] == [12, 12]
+    batch = batch_of(learner, [group], 0.1)
+    accumulate(learner, batch)
+    assert [len(values) for values in batch._per_token["kl"]] == [12, 12]
 
 
 def test_a_restart_begins_a_context_of_its_own():

@@ -9,8 +9,10 @@ from ...core.seeds import derive_seed
 from ...core.settings import Settings
 from ...core.task import Task
 from ...learning import schedules
-from ...learning.trl_losses import DpoLoss, SftLoss
-from ...learning.warm_learner import Sides, WarmLearner
+from ...learning.batches import Sides
+from ...learning.learner import Learner
+from ...learning.objectives.dpo import Dpo
+from ...learning.objectives.sft import Sft
 from ...session.session import Result, Session
 from ...session.settings.configuration import has_tasks
 from ...session.states import read_position, read_state
@@ -44,7 +46,7 @@ def _train(session: Session, chosen: Sequence[Sides], size: int, val: Sequence[T
         began, last = time.perf_counter(), horizon(session, step)
         batch = [schedules.task_index(at, len(chosen), seed) for at in range((step - 1) * size, step * size)]
         rate = schedules.learning_rate(settings.train, step, last)
-        metrics = learner.update(batch, rate, derive_seed(seed, "update", step))
+        metrics = learner.update(batch, rate, derive_seed(seed, "update", step)).metrics
         epoch = step * size / len(chosen)
         metrics |= {"learning_rate": rate, "epoch": epoch, "step_seconds": time.perf_counter() - began}
         session.record(step, metrics)
@@ -54,11 +56,10 @@ def _train(session: Session, chosen: Sequence[Sides], size: int, val: Sequence[T
             save(session, step, learner.state(), {"step": step})
 
 
-def _learner(session: Session, chosen: Sequence[Sides]) -> tuple[WarmLearner, int]:
+def _learner(session: Session, chosen: Sequence[Sides]) -> tuple[Learner[Sequence[int]], int]:
     """As it was at the last saved step, and that step."""
-    settings, tokenizer, folder = session.settings, session.base.tokenizer, session.home.folder(session.run.name)
-    loss = DpoLoss(tokenizer, folder, settings.warm_start) if session.run.kind == "dpo" else SftLoss(tokenizer, folder)
-    learner = WarmLearner(session.load(session.start.folder, trainable=True), chosen, loss, settings.train)
+    objective = Dpo(chosen, session.settings.warm_start) if session.run.kind == "dpo" else Sft(chosen)
+    learner = Learner(session.load(session.start.folder, trainable=True), objective, session.settings.train)
     if not (state := latest_state(session)):
         return learner, 0
     learner.restore(read_state(state))

@@ -13,7 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from grpoctl import Message
 from grpoctl.learning import losses
-from grpoctl.learning.learner import Learner
+from grpoctl.learning.micro_batcher import MicroBatcher
+from grpoctl.learning.objectives.grpo import Grpo
 
 
 @pytest.fixture
@@ -38,13 +39,16 @@ def interpreted(monkeypatch):
 
 
 def test_the_recipe_trains_and_each_of_its_settings_acts(cli, home, row, terse_model, interpreted, monkeypatch):
-    groups, first_losses, updates, learners = [], [], [], []
-    prepare, accumulate = Learner.prepare, Learner.accumulate
-    monkeypatch.setattr(Learner, "prepare", lambda self, g, *a: groups.extend(g) or prepare(self, g, *a))
+    groups, first_losses, updates, objectives = [], [], [], []
+    plan, backward = Grpo.plan, MicroBatcher.backward
+
+    def watch_plan(self, data, batcher):
+        objectives.append(self)
+        groups.extend(data.groups)
+        return plan(self, data, batcher)
 
     def watch_loss(self, *arguments):
-        learners.append(self)
-        first_losses.append(accumulate(self, *arguments))
+        first_losses.append(backward(self, *arguments))
         return first_losses[-1]
 
     def watch_update(adamw, *_):
@@ -52,7 +56,8 @@ def test_the_recipe_trains_and_each_of_its_settings_acts(cli, home, row, terse_m
         norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in group["params"]])
         updates.append((group["lr"], *group["betas"], group["weight_decay"], float(norm)))
 
-    monkeypatch.setattr(Learner, "accumulate", watch_loss)
+    monkeypatch.setattr(Grpo, "plan", watch_plan)
+    monkeypatch.setattr(MicroBatcher, "backward", watch_loss)
     Path("rows.jsonl").write_text(json.dumps(row))
     podman = working_settings("podman")
     sandbox = f"[sandbox]\nkind = 'podman'\nruntime = '{podman.runtime}'\narguments = {podman.arguments}"
@@ -69,7 +74,7 @@ def test_the_recipe_trains_and_each_of_its_settings_acts(cli, home, row, terse_m
     rates = [1e-6, 1e-6, 0.75e-6, 0.75e-6, 0.25e-6, 0.25e-6]
     assert updates == [pytest.approx((rate, 0.9, 0.99, 0.1, 0.1), rel=1e-3) for rate in rates]
     for ratio, advantage, loss in (2.0, 1.0, -1.28), (0.5, -1.0, 0.8):
-        clipped, _ = losses.policy_loss(torch.tensor([ratio]).log(), torch.zeros(1), advantage, learners[0]._grpo)
+        clipped, _ = losses.policy_loss(torch.tensor([ratio]).log(), torch.zeros(1), advantage, objectives[0].settings)
         assert clipped.item() == pytest.approx(loss)
     assert cli.json("sql", "SELECT * FROM metrics WHERE name = 'kl'") == []
     adapter = json.loads(next(home.rglob("adapter_config.json")).read_text())
