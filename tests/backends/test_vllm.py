@@ -54,3 +54,16 @@ def test_all_weights_are_reloaded(cli, letters, tiny_models):
     cli(*options, "--model", tiny_models(**shape))
     print("gap:", gap("run1"))
     assert gap("run1") < 1e-4
+
+
+def test_a_prefill_stop_strings_and_min_p_give_what_they_give_locally(home):
+    rows = ["Count from one to ten, with commas.", "List five fruits, with commas."]
+    # With a min-p of 1 only the top token is left, at any temperature.
+    options = {"data": rows, "reward": "repetition", "prefill": "Here:", "stop": [","], "num_generations": 2}
+    grpoctl.collect(VLLM | {"rollout.min_p": 1.0}, **options, max_new_tokens=24, name="served")
+    grpoctl.collect({"sampler.kind": "local"}, **options, max_new_tokens=24, temperature=0, name="local")
+    query = "SELECT json_extract(messages, '$[1].content') AS reply, outcome FROM episodes WHERE run = '{}' ORDER BY 1"
+    served = grpoctl.sql(query.format("served"))
+    print(served)
+    assert served == grpoctl.sql(query.format("local")) and any(row["outcome"] == "finished" for row in served)
+    assert all(row["reply"].startswith("Here:") and "," not in row["reply"] for row in served)
