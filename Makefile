@@ -8,8 +8,9 @@ BACKENDS := $(abspath $(VENV))/backends
 demo: install
 	$(BIN)/grpoctl demo $(ARGS)
 
+# Three workers keep two cores busy, as many tests wait for a sandbox or a time limit.
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/pytest -q -n 3 --dist worksteal $(ARGS)
 
 # Slow: real vLLM and OpenEnv servers, and Unsloth's source.
 test-backends: $(VENV)/.dev $(BACKENDS)/.installed

@@ -1,5 +1,9 @@
+import compileall
+import functools
+import gc
 import json
 import os
+import re
 import textwrap
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,9 +11,9 @@ from types import SimpleNamespace
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1"}
 
 import pytest
+import typer.testing
 from hypothesis import settings
 from tiny import make_model
-from typer.testing import CliRunner
 
 from grpoctl.cli import app
 
@@ -17,6 +21,37 @@ pytest_plugins = ["hub_fixture", "sandbox_fixtures"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+
+# Typer would build every command anew for each call.
+typer.testing._get_command = functools.cache(typer.testing._get_command)
+
+
+def pytest_sessionstart(session):
+    """Compile our source once. Under PYTHONDONTWRITEBYTECODE, each of hundreds of child processes would do it again."""
+    if not hasattr(session.config, "workerinput"):
+        for folder in ("grpoctl", "envs", "rewards"):
+            compileall.compile_dir(session.config.rootpath / folder, quiet=2, rx=re.compile("swe/packages"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collection imports the libraries, which makes a million objects and little garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Hide what outlives a test from the garbage collector, whose full pass would take longer than a tiny run."""
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -77,7 +112,7 @@ class Cli:
     """`cli(...)` runs a command and checks its exit status. `cli.json(...)` gives its JSON."""
 
     def __call__(self, *arguments, status=0):
-        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        result = typer.testing.CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
         assert result.exit_code == status, result.output
         return result
 

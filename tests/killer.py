@@ -4,6 +4,7 @@ Each try is forked from this process, which has imported the slow libraries alre
 """
 
 import errno
+import gc
 import os
 import resource
 import signal
@@ -22,6 +23,8 @@ from grpoctl.cli import app
 from grpoctl.registry import files, home
 
 KILLED = -signal.SIGKILL
+
+gc.freeze()  # Else each fork's first collection visits, and so copies, all that was imported.
 
 
 def forked(work):

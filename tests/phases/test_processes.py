@@ -42,12 +42,14 @@ UNEVEN = """
             return Step(reward=self.paid * sum(map(ord, reply.content)) % 7, done=True)
 """
 SCRIPT = """
-    import json, sys
+    import gc, json, sys
     import grpoctl
 
     for name, settings in json.loads(sys.argv[1]).items():
         grpoctl.train(settings, name=name)
         grpoctl.resume(name, steps=2)
+        gc.collect()
+        gc.freeze()  # Later runs' collections then skip the libraries.
 """
 
 
