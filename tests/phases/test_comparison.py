@@ -5,8 +5,10 @@ import pytest
 from stored_runs import episode, store_run
 
 import grpoctl
+from grpoctl import Message
 from grpoctl.core.layers import build
 from grpoctl.session.origins.provenance import reward_input_hashes
+from grpoctl.session.origins.seen import prompt_key
 
 POLICY = """
     def reply(messages):
@@ -192,3 +194,16 @@ def test_step_0_is_the_policy_that_a_run_started_from(cli, two_turns):
     exported = cli.json("export", "second@0", "--out", "out")
     assert (exported["run"], exported["checkpoint"]) == ("first", 1)
     assert "is the base model" in cli("export", "first@0", "--out", "none", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "keys", [["task0", "task1"], [prompt_key([Message("user", f"SAY {n}")], None) for n in (0, 1)]]
+)
+def test_a_report_warns_of_tasks_seen_in_training_as_compare_does(home, keys):
+    store_run("warm", kind="sft", provenance={"hashes": {}, "trained_on": keys})
+    episodes = [episode(task, 1.0, prompt=f"Say {task}", split="test") for task in range(5)]
+    store_run("base", episodes, "eval")
+    store_run("tuned", episodes, "eval", parent="warm")
+    assert grpoctl.compare("base", "tuned")["seen_in_training"] == ["task0", "task1"]
+    (reported,) = grpoctl.report("base", "tuned", summary_out="summary.json")["comparisons"]
+    assert "2 of the 5 tasks were seen in training." in reported["caveats"]

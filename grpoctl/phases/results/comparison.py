@@ -1,6 +1,6 @@
-"""Paired comparison of policies, task by task."""
+"""`compare`: find or play the episodes that stand for each policy, and pair them."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from itertools import count
 from statistics import fmean
 
@@ -19,41 +19,16 @@ from ...registry.runs import TRAINING_KINDS, Run, all_runs, find_run, get_run
 from ...reporting.differences import ALPHA, paired, tasks_needed
 from ...reporting.result_plots import comparison
 from ...reporting.slices import slices
-from ...reporting.statistics import paired_means, pass_chances, summarise
+from ...reporting.statistics import pass_chances, summarise
 from ...session.data.layouts import to_build_on
 from ...session.lifecycle import begin, carry_on
-from ...session.origins.conditions import (
-    changed_tasks,
-    cut_short,
-    differences,
-    policy_of,
-    reward_conditions,
-    sampling_conditions,
-    success_rule,
-)
+from ...session.origins.conditions import cut_short
 from ...session.origins.provenance import input_hashes
-from ...session.origins.references import played_in, resolve
-from ...session.origins.seen import prompt_key, trained_on
+from ...session.origins.references import resolve
 from ...session.session import Result
 from ...session.settings.configuration import ENVIRONMENT, Asked, configure
 from ..evaluation import run_eval
-
-
-@dataclass(frozen=True)
-class Side:
-    """Episodes that stand for a policy, and the run that holds them."""
-
-    label: str
-    run: Run
-    episodes: list[Episode]
-
-    @property
-    def task_ids(self) -> list[str]:
-        return list(dict.fromkeys(episode.task.id for episode in self.episodes))
-
-    @property
-    def step(self) -> int:
-        return self.episodes[0].step
+from .pairing import Side, counts_successes, holm, pair_up, success_mismatch
 
 
 def compare(
@@ -156,41 +131,34 @@ def _same_conditions(side: Side) -> Layer:
     if side.run.played_as == "collect":
         layer["eval.temperature"] = settings.rollout.temperature
         layer |= {"eval.num_generations": settings.rollout.num_generations, "eval.passes": 1}
-    picks = {"rollout.split": side.episodes[0].split, "rollout.task_ids": side.task_ids, "rollout.seeds": None}
+    picks = {"rollout.split": side.split, "rollout.task_ids": side.task_ids, "rollout.seeds": None}
     return layer | picks | {"rollout.policy": None}
 
 
 def _compared(home: Home, a: Side, b: Side, metric: str, force: bool, comparisons: int = 1) -> Result:
-    conditions = [reward_conditions(side.run) | sampling_conditions(side.run) for side in (a, b)]
-    means_a, means_b = paired_means(a.episodes, b.episodes, metric)
-    if not (shared := means_a.keys() & means_b.keys()):
+    pair = pair_up(home, a, b, metric)
+    if not pair.difference:
         raise UsageError(f"{a.label} and {b.label} share no scored task. Play both with the same --split and --seeds.")
-    tasks = ([episode.task for episode in side.episodes] for side in (a, b))
-    rules = differences(*({"--success": success_rule(side.run)} for side in (a, b)))
-    of_success = metric == "success" or metric.startswith("pass@")
-    different = "; ".join(filter(None, [differences(*conditions), rules if of_success else "", changed_tasks(*tasks)]))
-    if different and not force:
+    if pair.mismatch and not force:
         raise UsageError(
-            f"{a.label} and {b.label} were not played alike: {different}.\nTo compare anyway, pass --force."
+            f"{a.label} and {b.label} were not played alike: {pair.mismatch}.\nTo compare anyway, pass --force."
         )
-    if rules and not of_success:
+    if (rules := success_mismatch(a, b)) and not counts_successes(metric):
         log.warning(f"The success rates of {a.label} and {b.label} do not compare: {rules}.")
-    name = f"compare-{content_id(a.label, a.run.name, b.label, metric)[:8]}.png"
-    plot = store_plot(
-        home, b.run.name, name, comparison(a.label, b.label, metric, means_a, means_b, (a.episodes, b.episodes))
-    )
+    image = comparison(a.label, b.label, metric, *pair.means, (a.episodes, b.episodes))
+    plot = store_plot(home, b.run.name, f"compare-{content_id(a.label, a.run.name, b.label, metric)[:8]}.png", image)
     return {
-        **asdict(paired(means_a, means_b)),
+        **pair.difference,
         "metric": metric,
-        "tasks_needed": tasks_needed(means_a, means_b, ALPHA / comparisons),
+        "tasks_needed": tasks_needed(*pair.means, ALPHA / comparisons),
         "pass_at_k": [] if rules and not force else _pass_at_k(a, b),
-        "a": _described(a, shared),
-        "b": _described(b, shared),
-        **_by_slice(a, means_a, means_b),
-        "unshared_tasks": len({*a.task_ids, *b.task_ids} - shared),
-        "seen_in_training": sorted(shared & (_seen(home, a) | _seen(home, b))),
-        "differences": different or None,
-        "same_policy": policy_of(home, a.run, a.step) == policy_of(home, b.run, b.step),
+        "a": _described(a, pair.shared),
+        "b": _described(b, pair.shared),
+        **_by_slice(a, *pair.means),
+        "unshared_tasks": pair.unshared_tasks,
+        "seen_in_training": sorted(pair.seen_in_training),
+        "differences": pair.mismatch or None,
+        "same_policy": pair.same_policy,
         "plot": str(plot),
     }
 
@@ -218,23 +186,7 @@ def _by_slice(side: Side, a: dict[str, float], b: dict[str, float]) -> Result:
     return result
 
 
-def _seen(home: Home, side: Side) -> set[str]:
-    keys = trained_on(home, played_in(home, side.run), at_start=not side.step)
-    system = side.run.settings["rollout"].get("system")
-    prompts = {e.task.id: prompt_key(e.messages[: e.prompt_messages], system) for e in side.episodes}
-    return {task for task, prompt in prompts.items() if task in keys or prompt in keys}
-
-
 def _described(side: Side, shared: set[str]) -> Result:
     """On the shared tasks, but with all its errors: they may be why a task is not shared."""
     episodes = [episode for episode in side.episodes if episode.task.id in shared or episode.outcome == "error"]
     return {"label": side.label, "run": side.run.name, **asdict(summarise(episodes))}
-
-
-def holm(results: list[Result]) -> list[Result]:
-    """Holm's correction, since among many comparisons one would look significant by chance."""
-    adjusted = 0.0
-    for rank, result in enumerate(sorted(results, key=lambda result: result["p_value"])):
-        adjusted = max(adjusted, min(1.0, (len(results) - rank) * result["p_value"]))
-        result |= {"p_value": adjusted, "verdict": result["verdict"] if adjusted < ALPHA else "unclear"}
-    return results

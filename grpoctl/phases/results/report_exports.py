@@ -1,6 +1,7 @@
 """The report's figures and the runs' episodes, for other programs."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any, TextIO
 
 from ...registry.episodes import EpisodeStore
@@ -9,8 +10,10 @@ from ...registry.metrics import read_metrics
 from ...registry.runs import Run, lineage
 from ...registry.scans import episode_rows
 from ...reporting.sheets import strict_json, write_csv
+from ...reporting.statistics import summarise
 from ..inspection.diagnosing import findings
-from .report_results import Pair, Played
+from .pairing import Pair, Side
+from .report_results import caveats
 
 Row = dict[str, Any]
 
@@ -27,11 +30,11 @@ EPISODE_COLUMNS = (
 )
 
 
-def summary_of(home: Home, runs: Sequence[Run], results: Sequence[Sequence[Played]], pairs: Sequence[Pair]) -> Row:
+def summary_of(home: Home, runs: Sequence[Run], results: Sequence[Sequence[Side]], pairs: Sequence[Pair]) -> Row:
     return {
         "runs": [_run(home, run, played) for run, played in zip(runs, results, strict=True)],
         "comparisons": [
-            {"a": p.a.label, "b": p.b.label, "verdict": None, **(p.difference or {}), "caveats": p.caveats}
+            {"a": p.a.label, "b": p.b.label, "verdict": None, **(p.difference or {}), "caveats": list(caveats(p))}
             for p in pairs
         ],
     }
@@ -58,14 +61,19 @@ def write_episodes(file: TextIO, suffix: str, home: Home, runs: Sequence[Run]) -
         write_csv(file, EPISODE_COLUMNS, map(_with_texts, rows))
 
 
-def _run(home: Home, run: Run, results: Sequence[Played]) -> Row:
+def _run(home: Home, run: Run, results: Sequence[Side]) -> Row:
     return {
         **{key: getattr(run, key) for key in ("name", *ABOUT, "created_at", "error")},
         "lineage": [ancestor.name for ancestor in lineage(home, run)],
         "stored_episodes": EpisodeStore(home, run.name).count(),
-        "results": [played.figures for played in results],
+        "results": [_figures(side) for side in results],
         "findings": findings(home, run),
     }
+
+
+def _figures(side: Side) -> Row:
+    place = {"label": side.label, "step": side.step, "split": side.split}
+    return {**place, **asdict(summarise(side.episodes)), "mean_tokens": side.mean_tokens, "caveat": side.caveat}
 
 
 def _summary_rows(summary: Row) -> Iterator[Row]:

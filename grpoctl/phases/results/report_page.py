@@ -10,9 +10,9 @@ from ...registry.runs import Run, lineage, now
 from ...reporting.differences import change
 from ...reporting.page import render_page
 from ...reporting.sheets import strict_json
+from .pairing import Pair, Side
 from .report_groups import Place, browser_groups
 from .report_plots import pair_plot, run_plots, shared_plot
-from .report_results import Pair, Played
 
 TRANSCRIPT_BYTES = 6_000_000
 LISTED_TASKS = 25
@@ -22,7 +22,7 @@ EXCERPT = 160
 def report_page(
     home: Home,
     runs: Sequence[Run],
-    results: Sequence[Sequence[Played]],
+    results: Sequence[Sequence[Side]],
     pairs: Sequence[Pair],
     summary: Mapping[str, Any],
     episodes: int,
@@ -65,7 +65,7 @@ def _moved(pair: Pair) -> tuple[list[str], list[str]]:
 def _wanted(run: Run, pairs: Sequence[Pair]) -> list[Place]:
     """Both sides of the tasks that are listed, losses before gains of the same rank."""
     ranked = [
-        (rank, (side.episodes[0].step, side.episodes[0].split, task))
+        (rank, (side.step, side.split, task))
         for pair in pairs
         for tasks in reversed(_moved(pair))
         for rank, task in enumerate(tasks[:LISTED_TASKS])
@@ -90,9 +90,8 @@ def _changes(home: Home, pair: Pair, browsable: set[str]) -> dict[str, Any]:
     }
 
 
-def _excerpt(home: Home, played: Played, task: str) -> str:
-    first = played.episodes[0]
-    episodes = EpisodeStore(home, played.run.name).read(first.step, first.split, task, limit=1)
+def _excerpt(home: Home, played: Side, task: str) -> str:
+    episodes = EpisodeStore(home, played.run.name).read(played.step, played.split, task, limit=1)
     asked = [message.content for e in episodes for message in e.messages[: e.prompt_messages] if message.role == "user"]
     text = " ".join("".join(asked[-1:]).split())
     return text if len(text) <= EXCERPT else f"{text[: EXCERPT // 2]} … {text[-EXCERPT // 2 :]}"

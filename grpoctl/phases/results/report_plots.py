@@ -9,7 +9,8 @@ from ...registry.home import Home
 from ...registry.metrics import read_metrics
 from ...registry.runs import TRAINING_KINDS, Run
 from ...reporting import plots, result_plots
-from .report_results import Pair, Played
+from ...reporting.statistics import task_means
+from .pairing import Pair, Side
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Plot:
     wide: bool = True
 
 
-def run_plots(home: Home, run: Run, results: Sequence[Played]) -> Iterator[Plot]:
+def run_plots(home: Home, run: Run, results: Sequence[Side]) -> Iterator[Plot]:
     """A training run's curves, or an overview of any other's `results`."""
     if run.played_as in TRAINING_KINDS:
         metrics = read_metrics(home, run.name)
@@ -27,7 +28,7 @@ def run_plots(home: Home, run: Run, results: Sequence[Played]) -> Iterator[Plot]
         yield Plot(f"{run.name}: reward in training, validation and test", curve, wide=False)
         panels = _kept(home, run, "training.png", lambda: plots.training_panels(run.name, metrics))
         yield Plot(f"{run.name}: the reward's parts and the training metrics", panels)
-    elif results and results[0].means:
+    elif results and task_means(results[0].episodes, "reward"):
         image = _kept(home, run, "results.png", lambda: result_plots.overview(run.name, results[0].episodes))
         yield Plot(f"{run.name}: its episodes", image)
 
