@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+WRONG = r"\b(?:wrong|incorrect|worst|tempting|mistake|misconception|distractor|eliminated?|ruled? out)\b"
+
 _BRACES = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
 _LABEL = re.compile(
     r"""(?P<hashes>(?<!\#)\#{4}(?!\#)(?![ *]*+(?:[^\W\d]{2}|\d++[.):][ *]).*+\n\s*+\S))  # No heading, with text below.
@@ -12,6 +14,9 @@ _LABEL = re.compile(
     | ^[#* ]*+(?P<final_heading>final\ )?answer[* ]*+$
     | ^(?-i:A):(?=.*+\s*+\Z)""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
+)
+_OTHER_ANSWER = re.compile(
+    rf"(?:\b(?:of|if|whether|unless|suppose|assume|twice|times)(?: that)? (?:the|my|our)|{WRONG}) $", re.IGNORECASE
 )
 _LINE_LABEL = re.compile(r"^####|\banswer\**(?: is\b:?|:)", re.IGNORECASE | re.MULTILINE)
 _CONTEXT = 100
@@ -61,8 +66,16 @@ def boxes(text: str) -> list[Box]:
 
 
 def last_label(text: str) -> Label | None:
-    """The last `####`, "answer is", "Answer:" or heading "Answer", or an `A:` on the last line."""
-    if not (labels := list(_LABEL.finditer(text))):
+    """The last `####`, "answer is", "Answer:" or heading "Answer", or an `A:` on the last line.
+
+    "Half of the answer is", "if the answer is" and "a wrong answer is" are no labels.
+    """
+    labels = [
+        label
+        for label in _LABEL.finditer(text)
+        if not (label["verb"] and _OTHER_ANSWER.search(text, max(0, label.start() - _CONTEXT), label.start()))
+    ]
+    if not labels:
         return None
     last = labels[-1]
     final = any(last.group("final", "verb", "final_heading"))

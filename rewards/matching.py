@@ -95,7 +95,7 @@ class Numeric(Matching):
         values = final_values(text)
         if not all(map(is_plain, filter(None, values))):
             load_parser()
-        return bool(values) and holds_within(SECONDS, lambda: all(self._same(value, *reference) for value in values))
+        return holds_within(SECONDS, lambda: all(self._same(value, *reference) for value in values))
 
     def _same(self, answer: str, expected: Fraction, percentage: bool) -> bool:
         if (given := number(answer)) is None:
@@ -130,13 +130,18 @@ class Math(Matching):
 
     def matches(self, text: str, reference: str) -> bool:
         def same() -> bool:
-            if len(values) > 1 and is_list(reference) and same_mathematics(reference, ", ".join(values)):
+            if (
+                len(values) > 1
+                and all(values)
+                and is_list(reference)
+                and same_mathematics(reference, ", ".join(values))
+            ):
                 return True
             return all(same_mathematics(reference, value) for value in values)
 
         load_parser()
         values = final_values(text)
-        return bool(values) and holds_within(self.seconds, same)
+        return holds_within(self.seconds, same)
 
 
 def _as_text(reference: Any) -> str:

@@ -30,7 +30,7 @@ _UNIT = re.compile(
     )\b(?:[ ./'&-]*[^\W\d_]+\b|\ ?\^\{{?-?[123]\}}?)*\.?$""",
     re.VERBOSE,
 )
-_NOT_UNITS = re.compile(rf"^\W*(?:{ARITHMETIC}|{FUNCTIONS}|times pi)\b|\b(?:or|half|not|wrong)\b")
+_NOT_UNITS = re.compile(rf"^\W*(?:{ARITHMETIC}|{FUNCTIONS}|times pi)\b|\b(?:or|half|not|wrong|than)\b")
 
 
 def unstyled(text: str) -> str:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from .notation import ARITHMETIC, FUNCTIONS, MAX_CHARACTERS, as_latex, unstyled
+from .retractions import denies
 
 OR = r"(?:or|maybe|perhaps|possibly|alternatively)\b"
 
@@ -16,15 +17,21 @@ _LAYOUT = re.compile(
     | <<[^<>\n]*>>  # GSM8K's calls to a calculator.""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
-_SENTENCE_END = re.compile(
-    rf"(?:(?<!:)(?<!:\*\*)\n|(?<=[.?]) |(?<=\D!) |(?<=\.\*\*) )(?![(*]*(?:{OR}|actually))", re.IGNORECASE
-)
+_SENTENCE_END = re.compile(rf"(?:(?<!:)(?<!:\*\*)\n|(?<=[.?]) |(?<=\D!) |(?<=\.\*\*) )(?![(*]*{OR})", re.IGNORECASE)
 _WORD = re.compile(rf"[-(*\"{{]*(?!{FUNCTIONS}\b)(?:[^\W\d_]{{2,}}|[aI]|I'\w+)(?:['\u2019/&-][^\W\d_]+)*[.,:;!?)*\"]*")
 _UNSPACED = re.compile(r"(?:(?![百千万亿])[\u3001-\u9fff\uac00-\ud7af\uff01\uff0c\uff1a])+")
 _EQUALS = re.compile(r"(?<![<>!])(?<!\\not)=|\\approx|≈")
 _ASIDE = re.compile(rf" \((?!{OR})(?=[^()]*(?:\b[a-z]{{3}}|=))[^()]*\)")
-_CHANGES_NEXT = re.compile(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)?$|\b(?:than|twice|(?:root|half|square) of)$")
-_CHANGES_LAST = re.compile(rf"(?:{ARITHMETIC}|and a half|or (?:more|less|fewer)|is (?:not|wrong|incorrect))\b")
+_WORKING = re.compile(r"(\d[^\d()]*[a-z]{2}) \(\W*\d[\d.,]*(?: ?[-+*x/\u00d7÷] ?\$?\d[\d.,]*)+\)(?=\W*$|,? [a-z]{2})")
+_REASON = re.compile(r",? (?:because|since) (?:(?!, | so )[^\n]){1,200}$")
+_NEXT_NAME = re.compile(
+    r"(?:[,;]| and\b)(?:(?!\b(?:so|then|thus|hence|therefore|we|giv\w+|means)\b)[^\d,;+*/-])*?(\w+) ?$"
+)
+_ASSIGNMENT = re.compile(r"\W*([a-zA-Z]+) ?= ?-?[\d.]+\W*")
+_CHANGES_NEXT = re.compile(r"\b(?:than|twice|(?:root|half|square) of)$")
+_CHANGES_LAST = re.compile(
+    rf"(?:{ARITHMETIC}|and a half|or (?:more|less|fewer)|is not|(?:\w+ )?is (?:wrong|incorrect))\b"
+)
 
 
 def sentences(text: str) -> list[str]:
@@ -38,7 +45,9 @@ def sentences(text: str) -> list[str]:
 
 def without_reason(sentence: str) -> str:
     """Of "58, because 20 + 38 = 58" or "58, not 57", the first part."""
-    return re.split(r",? (?:because|since|as|which|where|when)\b|(?:,| and| but) not\b|;(?! ?\d)", sentence)[0]
+    reason = r",? (?:because|since|as|which|where|when)\b|;(?! ?\d)"
+    rejected = r"(?:,| and| but) not\b|,? (?:rather than|instead of|over(?= (?:option )?\(?[A-Z]\b))"
+    return re.split(f"{reason}|{rejected}", sentence)[0]
 
 
 def is_value(sentence: str) -> bool:
@@ -56,14 +65,14 @@ def is_bare(sentence: str) -> bool:
 
 def conclusion(text: str, earlier: Sequence[str] = ()) -> list[str]:
     """The values of the last sentence that has any. The last of a list of bare values is no conclusion."""
-    found = sentences(text)
+    found = [_REASON.sub(".", sentence) for sentence in sentences(text)]
     if len(found) == 1 and not re.search(r"\d", found[0]):
         return found
     while found and not re.search(r"\d|\\|π", found[-1]) and re.search(r"[.!?]\W*$", text[-9:]):
         found.pop()
     if not found:
         return []
-    if len(found) > 1 and all(map(is_bare, found[-2:])):
+    if len(found) > 1 and _are_listed(*found[-2:]):
         return found[-2:]
     values = stated(found[-1], [*earlier, *found[:-1]])
     if len(found) > 1 and re.fullmatch(r"\W*\d[\d,.]*\W*", found[0]):  # The answer first, and then the reasons.
@@ -75,11 +84,13 @@ def stated(sentence: str, earlier: Sequence[str] = ()) -> list[str]:
     """One value where the sentence singles one out, and otherwise all that it has."""
     if len(sentence) > MAX_CHARACTERS:
         return []
-    sentence = _ASIDE.sub("", sentence)
+    sentence = _WORKING.sub(r"\1", _ASIDE.sub("", sentence))
     if re.search(rf"\d.*\b{OR}", sentence, re.IGNORECASE) and len(options := _alternatives(sentence)) > 1:
         return options
     *work, result = _EQUALS.split(sentence)
     values = _values(result)
+    if listed := _listed(work):
+        return [*listed, *values]
     if len(values) < 2:
         return [sentence] if work and is_value(sentence) and not re.search(r"\d", work[0]) else values
     if re.search(r"\d\W* (?:to|(?:\w+ )?and|\w{3,}s) \W*\d", result):  # A range, a list, or "2 hours 5 minutes".
@@ -90,6 +101,24 @@ def stated(sentence: str, earlier: Sequence[str] = ()) -> list[str]:
         return values
     before = [each for each in earlier[-50:] if len(each) <= MAX_CHARACTERS]
     return _last_result(values, [*before, f"{' '.join(work)} = {values[0]}"] if work else before)
+
+
+def _are_listed(first: str, second: str) -> bool:
+    """Whether two sentences are bare values, or give one name two numbers."""
+    names = [found[1] for sentence in (first, second) if (found := _ASSIGNMENT.fullmatch(sentence[:MAX_CHARACTERS]))]
+    return (is_bare(first) and is_bare(second)) or (len(names) == 2 and names[0] == names[1])
+
+
+def _listed(sides: list[str]) -> list[str]:
+    """Of "x = 1, x = 2 and x = 3", split at each `=`, the values before the last. A "so" makes them mere working."""
+    values: list[str] = []
+    for before, side in itertools.pairwise(re.sub(r"_\{?\d\}?", "", side) for side in sides):
+        name = _NEXT_NAME.search(side)
+        if name and name[1].isalpha() and (len(name[1]) == 1 or before.lower().rstrip().endswith(name[1].lower())):
+            values += _values(side[: name.start()])
+        elif any(map(_WORD.fullmatch, side.split())):
+            values = []
+    return values
 
 
 def _alternatives(sentence: str) -> list[str]:
@@ -129,7 +158,7 @@ def _values(sentence: str) -> list[str]:
     values = []
     for (_, before), (is_word, run), (_, after) in zip([(0, ""), *runs], runs, [*runs[1:], (0, "")], strict=False):
         if not is_word and re.search(r"\d|\\[a-z]|[π½]|\$.+\$|\\\(", run):
-            changed = _CHANGES_NEXT.search(before.strip("*")) or _CHANGES_LAST.match(after)
+            changed = denies(before) or _CHANGES_NEXT.search(before.strip("*")) or _CHANGES_LAST.match(after)
             values.append("" if changed else trimmed(run))
     return values
 

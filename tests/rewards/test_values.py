@@ -70,6 +70,16 @@ def test_the_final_answer_is_found(rule):
         "<answer>He has 64 plums.</answer>",
         "<answer>\n$\\boxed{64}$\n</answer>",
         "<think>Is it 46?</think>64",
+        "He picks 64 plums a month (4 x 4 x 4).",
+        "He has 64 plums, because 60 + 4 - 24 = 40.",
+        "The number that he did not eat is 64.",
+        "He does not eat any, so he has 64.",
+        "He has 64 more than Ann.",
+        "x = 40 + 24, so x = 64.",
+        "Since x = 40, we get y = 64.",
+        "The first part of the answer is 40.\nAdding the rest gives 64.",
+        "The answer is 64. Wait, let me check. 40 + 24 = 64.",
+        "He has 46. Wait, I misread. He has 64.",
     ]
     assert misgraded(rule, "64", right) == []
 
@@ -110,6 +120,23 @@ def test_a_number_that_is_not_the_answer_is_not_paid(rule):
         "<think>So \\boxed{3}, but wait",
         "<think>\\boxed{3}</think>I do not know.",
         "\\boxed{3",
+        "He does not have 3 plums.",
+        "He won't ever pay $3.",
+        "I don't think the answer is 3.",
+        "I cannot tell, since all we know is that he has 3.",
+        "The answer is 3 fewer than the total.",
+        "The answer is 3 times the price.",
+        "\\boxed{3 \\text{ more than Ann}}",
+        "One part of the answer is 3.\nAdding the rest gives 9.",
+        "The answer is 3. Wait, I forgot the 6 others. He has 9 plums.",
+        "The answer is 3. He buys 6. So he has 9.",
+        "\\boxed{3}\n\nActually, he has 9.",
+        "<answer>3</answer> Oops, it is 9.",
+        "3 plums is wrong.",
+        "It is false that he has 3.",
+        "The answer is 3. Let me recompute. 4 + 5 = 9.",
+        "He has 3. That's wrong.",
+        "He has 9 plums (27 / 3).",
     ]
     assert misgraded(rule, "3", wrong=wrong) == []
 
@@ -130,6 +157,12 @@ def test_a_hedge_earns_nothing(rule, reference):
         "It is 17 (or 19).",
         "10 + 7 = 17. 10 + 9 = 19. It is between 17 and 19.",
         "x = 17 or x = 19",
+        "It may be n = 15, n = 17, n = 19.",
+        "The roots are $x = 17$ and $x = 19$.",
+        "So x_1 = 10 + 7 = 17; x_2 = 10 + 9 = 19.",
+        "x = 17\nx = 19",
+        "Total = 17, total = 19",
+        "Answer: x = 17 and x = 19",
         "The answer is 17, 19.",
         "The answer is 17 or maybe 19.",
         "The answer is 17. Or perhaps 19.",
@@ -229,6 +262,7 @@ def test_math_compares_meanings(reference, right, wrong):
 
 def test_math_reads_sentences():
     roots = [r"$\boxed{4}$ and $\boxed{-1}$", "The answer is $x = -1$ or $x = 4$.", "So the roots are $4$ and $-1$."]
+    roots += ["The solutions are $x = 4$ and $x = -1$.", "Hence x = -1, x = 4."]
     assert misgraded(Math(), "-1, 4", roots, [r"\boxed{4}", r"\boxed{4}, \boxed{-1}, \boxed{0}"]) == []
     assert misgraded(Math(), "north", ["north", "It is 3 km. The answer is north."], ["The answer is south."]) == []
     assert misgraded(Math(), "xy - 1", ["So the area is $xy - 1$ square units."], ["So it is $-1$."]) == []
