@@ -8,7 +8,8 @@ import functools
 
 import numpy as np
 
-from grpoctl.reporting.statistics import mean_interval, paired
+from grpoctl.reporting.differences import paired
+from grpoctl.reporting.intervals import mean_interval
 
 SIZES = (8, 30, 200)
 

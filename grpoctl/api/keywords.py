@@ -11,8 +11,8 @@ from ..core.errors import UsageError, unknown
 from ..core.layers import Layer, flatten
 from ..inputs.code.objects import object_spec
 from ..inputs.data.memory_rows import as_jsonl
+from ..registry.files import store_rows
 from ..registry.home import Home
-from ..registry.rows import store_rows
 from .options import Options, as_settings
 
 CODE = {"env.name": "env", "rollout.policy": "policy", "teacher.policy": "teacher"}

@@ -49,8 +49,8 @@ def shipped_checkpoint(home: Home, run: Run) -> Stored | None:
     return best_checkpoint(home, run) or next(reversed(stored_files(home, run.name, "checkpoint")), None)
 
 
-def surplus(home: Home, run: Run, keep: int) -> list[Stored]:
-    """Checkpoints and states before the last `keep`, bar the best checkpoint and those that other runs started from."""
+def prunable(home: Home, run: Run, keep: int) -> list[Stored]:
+    """Checkpoints and states before the last `keep`, except the best checkpoint and those that runs started from."""
     best = best_checkpoint(home, run)
     needed = {other.parent_step for other in all_runs(home) if other.parent == run.name} | {best and best.step}
     old = stored_files(home, run.name, "checkpoint")[:-keep]
@@ -59,5 +59,5 @@ def surplus(home: Home, run: Run, keep: int) -> list[Stored]:
 
 def prune(home: Home, run: Run) -> None:
     if keep := run.settings["checkpoint"]["save_total_limit"]:
-        for stored in surplus(home, run, keep):
+        for stored in prunable(home, run, keep):
             delete_stored(home, stored)

@@ -15,11 +15,12 @@ from .home import Home, to_json
 
 GRADE = ("graded", "reward", "success", "outcome", "parts", "error", "info")
 ORDER = "step, split, group_index, sample"
+ADD_TASK = "INSERT OR IGNORE INTO task_records VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
 
 
 @dataclass(frozen=True)
 class Filter:
-    """`text` is sought in messages and errors, in any case. A `rank` takes only the policy's scored episodes."""
+    """Picks episodes. `text` is sought in messages and errors, in any case. `rank` takes the policy's scored ones."""
 
     step: int | None = None
     split: str | None = None
@@ -39,19 +40,8 @@ class EpisodeStore:
         with self._home.transaction() as db:
             for episode in episodes:
                 task, data = episode.task, to_json(scrubbed(dict(episode.task.data)))
-                db.execute(
-                    "INSERT OR IGNORE INTO task_records VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-                    (
-                        self._run,
-                        episode.split,
-                        task.id,
-                        data,
-                        str(task.seed),
-                        task.difficulty,
-                        task.scenario,
-                        scrubbed(task.source),
-                    ),
-                )
+                about = (task.id, data, str(task.seed), task.difficulty, task.scenario, scrubbed(task.source))
+                db.execute(ADD_TASK, (self._run, episode.split, *about))
                 grade = _grade(episode)
                 row = self._key(episode) | grade | {"as_played": to_json(grade)} | _transcript(episode)
                 self._warn_of_secrets(data, row["messages"])
@@ -101,11 +91,11 @@ class EpisodeStore:
         outcome: str | None = None,
         limit: int | None = None,
     ) -> list[Episode]:
-        """In the order of step, group and sample."""
+        """The matching episodes, in the order of step, group and sample."""
         return list(self.find(Filter(step, split, task_id, outcome), limit))
 
     def find(self, wanted: Filter, limit: int | None = None) -> Iterator[Episode]:
-        """One at a time, by rank or else in order. Finish with them before writing to the registry."""
+        """Yield the matching episodes, by rank or else in order. Finish with them before writing to the registry."""
         values = vars(wanted) | {"run": self._run, "text": (wanted.text or "").casefold()}
         if wanted.text:
             self._home.db.create_function("mentions", 3, _mentions, deterministic=True)
@@ -124,7 +114,7 @@ class EpisodeStore:
         return [tuple(row) for row in self._home.db.execute(query, [self._run])]
 
     def group(self, step: int, split: str, index: int, as_played: bool = False) -> list[Episode]:
-        """With `as_played`, as they were first stored: before any reward function or judge."""
+        """One group's episodes. With `as_played`, as they were first stored: before any reward function or judge."""
         where = "(run, step, split, group_index) = (:run, :step, :split, :index)"
         rows = self._rows(where, ORDER, {"run": self._run, "step": step, "split": split, "index": index})
         return [_episode({**row, **json.loads(row["as_played"])} if as_played else row) for row in rows]
@@ -167,7 +157,7 @@ class EpisodeStore:
 
 
 def _clauses(wanted: Filter) -> tuple[str, str]:
-    """A unary plus keeps SQLite from an index that would save it a sort but have it read the whole run."""
+    """The WHERE and ORDER BY. A unary plus keeps SQLite from an index that saves a sort but reads the whole run."""
     where = [f"{column} = :{column}" for column in ("step", "split", "task_id") if getattr(wanted, column) is not None]
     if wanted.outcome:  # Only a literal matches the partial index.
         where.append("outcome = 'error'" if wanted.outcome == "error" else "outcome = :outcome")
@@ -209,27 +199,32 @@ def _task(row: Any) -> Task:
     return Task(row["task_id"], data, int(row["seed"]), row["difficulty"], row["scenario"], row["source"])
 
 
+def place_and_grade(row: Any) -> dict[str, Any]:
+    """The fields of an `Episode` that need none of its text."""
+    return {
+        **{key: row[key] for key in ("step", "split", "sample", "outcome", "reward")},
+        **{key: truth(row[key]) for key in ("success", "graded", "teacher")},
+        "group": row["group_index"],
+        "parts": json.loads(row["parts"]),
+    }
+
+
+def truth(value: int | None) -> bool | None:
+    return None if value is None else bool(value)
+
+
 def _episode(row: Any) -> Episode:
     return Episode(
         task=_task(row),
-        step=row["step"],
-        split=row["split"],
-        group=row["group_index"],
-        sample=row["sample"],
+        **place_and_grade(row),
         messages=tuple(map(Message.of, scrubbed(json.loads(row["messages"])))),
         turns=tuple(
             Turn(tuple(turn["prompt_ids"]), tuple(turn["reply_ids"]), tuple(turn["logprobs"]), turn["restart"])
             for turn in json.loads(row["turns"])
         ),
-        outcome=row["outcome"],
-        reward=row["reward"],
-        parts=json.loads(row["parts"]),
-        success=None if row["success"] is None else bool(row["success"]),
         info=scrubbed(json.loads(row["info"])),
         error=row["error"] and scrubbed_error(row["error"]),
-        graded=bool(row["graded"]),
         prompt_messages=row["prompt_messages"],
         restarts=tuple(json.loads(row["restarts"])),
         seconds=row["seconds"],
-        teacher=bool(row["teacher"]),
     )

@@ -26,7 +26,7 @@ class Stored:
 
 
 @contextmanager
-def whole(final: Path) -> Iterator[Path]:
+def atomic_write(final: Path) -> Iterator[Path]:
     """Yield a temporary path to make a file or folder at. It is then synced, and renamed to `final`."""
     final.parent.mkdir(parents=True, exist_ok=True)
     temporary = final.with_name(f".{final.name}.{os.getpid()}.partial")
@@ -45,9 +45,9 @@ def whole(final: Path) -> Iterator[Path]:
 
 @contextmanager
 def storing(home: Home, run: str, kind: str, name: str, step: int | None = None) -> Iterator[Path]:
-    """The same for `name` in a run's folder, which is then indexed."""
+    """Write `name` in a run's folder atomically, and then index it."""
     final = home.folder(run) / name
-    with whole(final) as temporary:
+    with atomic_write(final) as temporary:
         yield temporary
         row = (final.relative_to(home.path).as_posix(), run, kind, step, digest(temporary), size(temporary))
     with home.transaction() as db:
@@ -59,7 +59,7 @@ def store_plot(home: Home, run: str, name: str, image: bytes) -> Path:
 
 
 def store_drawn(home: Home, run: str, kind: str, name: str, content: bytes) -> Path:
-    """A plot or a page. Where the home is read-only, it goes to a new temporary folder."""
+    """Store a plot or a page. Where the home is read-only, it goes to a new temporary folder."""
     if not home.writable:
         (path := Path(tempfile.mkdtemp(prefix="grpoctl-")) / name).write_bytes(content)
         return path
@@ -68,14 +68,21 @@ def store_drawn(home: Home, run: str, kind: str, name: str, content: bytes) -> P
     return home.folder(run) / name
 
 
+def store_rows(home: Home, jsonl: bytes) -> Path:
+    """Store rows that were given in memory: once, by their hash, for every run that names them."""
+    with atomic_write(path := home.rows / f"{hashlib.sha256(jsonl).hexdigest()[:16]}.jsonl") as temporary:
+        temporary.write_bytes(jsonl)
+    return path
+
+
 def stored_files(home: Home, run: str, kind: str | None = None) -> list[Stored]:
-    """In the order of their steps."""
+    """A run's indexed files, in the order of their steps."""
     query = "SELECT * FROM file_records WHERE run = ? AND kind = coalesce(?, kind) ORDER BY step, path"
     return [Stored(**{**row, "path": home.path / row["path"]}) for row in home.db.execute(query, [run, kind])]
 
 
 def delete_stored(home: Home, stored: Stored) -> None:
-    """The row goes first: a kill in between leaves a stray file for `gc`, never a row without its file."""
+    """Delete the row and then the file, so that a kill leaves a stray file for `gc`, never a row without its file."""
     with home.transaction() as db:
         db.execute("DELETE FROM file_records WHERE path = ?", [stored.path.relative_to(home.path).as_posix()])
     remove(stored.path)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core.scrubbing import scrubbed_error
+from .episodes import truth
 from .home import Home
 
 COLUMNS = "step, split, task_id, graded, reward, success, outcome, error, info"
@@ -12,7 +13,7 @@ COLUMNS = "step, split, task_id, graded, reward, success, outcome, error, info"
 
 @dataclass(frozen=True)
 class Grade:
-    """`reward` and `success` are None until the episode is graded."""
+    """How an episode ended. `reward` and `success` are None until the episode is graded."""
 
     step: int
     split: str
@@ -26,7 +27,7 @@ class Grade:
 
 
 def some_grades(home: Home, run: str, step: int, split: str, limit: int) -> list[Grade]:
-    """Of the policy's own episodes in one pass. They come in the index's order, so the cost is only `limit`'s."""
+    """The first grades of the policy's own episodes in one pass. They follow the index, so only `limit` are read."""
     rows = home.db.execute(
         f"""SELECT {COLUMNS} FROM episode_records WHERE (run, step, split) = (?, ?, ?) AND NOT teacher
         ORDER BY group_index, sample LIMIT ?""",
@@ -36,7 +37,7 @@ def some_grades(home: Home, run: str, step: int, split: str, limit: int) -> list
 
 
 def count_unscored(home: Home, run: str) -> int:
-    """Of the policy's own episodes, in every pass."""
+    """Count the policy's own episodes, in every pass, that have neither a reward nor an error."""
     query = """SELECT count(*) FROM episode_records
         WHERE run = ? AND graded AND NOT teacher AND reward IS NULL AND outcome != 'error'"""
     return int(home.db.execute(query, [run]).fetchone()[0])
@@ -56,7 +57,7 @@ def _grade(row: Any) -> Grade:
         split=row["split"],
         task_id=row["task_id"],
         reward=reward,
-        success=None if success is None else bool(success),
+        success=truth(success),
         outcome=row["outcome"],
         error=row["error"] and scrubbed_error(row["error"]),
         info=json.loads(row["info"]),

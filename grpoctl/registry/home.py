@@ -1,4 +1,4 @@
-"""Opening a home: its folder and its database."""
+"""Opening a home: its folder and its database, which may be read-only, as an archive or another user's is."""
 
 import errno
 import fcntl
@@ -6,12 +6,12 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import RunError, UsageError
-from . import read_only, schema
+from . import schema
 
 BUSY_SECONDS = 120
 
@@ -37,7 +37,7 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_
 
 
 class Home:
-    """For one thread. Any number of processes may have the same home open."""
+    """An open home, for one thread. Any number of processes may have the same home open."""
 
     def __init__(self, path: Path, db: sqlite3.Connection, writable: bool = True) -> None:
         self.path, self.db, self.writable = path, db, writable
@@ -64,12 +64,12 @@ class Home:
 
 @contextmanager
 def open_home(create: bool = False, path: Path | None = None) -> Iterator[Home]:
-    """It may be read-only. What will write calls `require_writable` before it begins its work."""
+    """Open a home, which may be read-only. What will write calls `require_writable` before it begins its work."""
     path = path or home_path()
     file = _registry(path, create)
     writable = os.access(path, os.W_OK) and (not file.exists() or os.access(file, os.W_OK))
     try:
-        with _connected(file) if writable else read_only.connected(file) as db:
+        with _connected(file) if writable else _connected_read_only(file) as db:
             db.row_factory = sqlite3.Row
             yield Home(path, db, writable)
     except sqlite3.DatabaseError as error:
@@ -126,10 +126,42 @@ def _connected(file: Path) -> Iterator[sqlite3.Connection]:
 
 
 def _pending(db: sqlite3.Connection, path: Path) -> bool:
-    """Even the first read makes a file, and SQLite calls a failure there only an I/O error."""
+    """Whether migrations are due. This first read makes a file, and SQLite calls a full disk only an I/O error."""
     try:
         return schema.pending(db)
     except sqlite3.OperationalError as error:
         if error.sqlite_errorcode != sqlite3.SQLITE_IOERR_SHMSIZE:
             raise
         raise RunError(f"The disk of {path} is full. Free a megabyte, and `grpoctl gc` can free more.") from error
+
+
+@contextmanager
+def _connected_read_only(file: Path) -> Iterator[sqlite3.Connection]:
+    """Connect to a registry that cannot be written. Migrations and the status of killed runs go to a private copy."""
+    with ExitStack() as held:
+        db = held.enter_context(closing(_connect_read_only(file)))
+        if schema.pending(db):
+            copy = held.enter_context(closing(sqlite3.connect("", isolation_level=None)))  # "" is a temporary file.
+            db.backup(copy)
+            schema.migrate(db := copy)
+        # A temporary table or view hides the stored one of its name, but only from other temporary ones and queries.
+        (view,) = db.execute("SELECT sql FROM sqlite_master WHERE name = 'runs'").fetchone()
+        db.execute("CREATE TEMP TABLE run_records AS SELECT * FROM main.run_records")
+        db.execute(view.replace("CREATE", "CREATE TEMP", 1))
+        yield db
+
+
+def refresh_runs(db: sqlite3.Connection) -> None:
+    """Bring a read-only home's private copy of the runs up to date."""
+    db.execute("DELETE FROM temp.run_records")
+    db.execute("INSERT INTO temp.run_records SELECT * FROM main.run_records")
+
+
+def _connect_read_only(file: Path) -> sqlite3.Connection:
+    """Connect without creating the write-ahead log or its shared index, through which SQLite usually reads."""
+    log, index = (file.with_name(f"{file.name}-{suffix}").exists() for suffix in ("wal", "shm"))
+    options = "immutable=1" if not log else "mode=ro" if index else "mode=ro&vfs=unix-none"
+    db = sqlite3.connect(f"{file.absolute().as_uri()}?{options}", uri=True, isolation_level=None)
+    if log and not index:
+        db.execute("PRAGMA locking_mode = EXCLUSIVE")  # The index is then kept in memory, and this VFS locks nothing.
+    return db

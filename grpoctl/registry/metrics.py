@@ -7,7 +7,7 @@ from .home import Home
 
 
 def record_metrics(home: Home, run: str, step: int, values: Mapping[str, float], replace: bool = False) -> None:
-    """Without `replace`, a step that is done again after a kill keeps its first figures, with the true timings."""
+    """Store metrics. Without `replace`, a step redone after a kill keeps its first figures, with the true timings."""
     with home.transaction() as db:
         rows = [(run, step, name, float(value)) for name, value in values.items()]
         db.executemany(f"INSERT OR {'REPLACE' if replace else 'IGNORE'} INTO metric_records VALUES (?, ?, ?, ?)", rows)

@@ -9,7 +9,7 @@ COLUMNS = "run, step, repo, repo_type, folder, commit_id, created_at"
 
 @dataclass(frozen=True)
 class Push:
-    """`repo_type` is `model`, `space` or `dataset`. `folder` is empty for the top of the repository."""
+    """A commit to the Hub. `repo_type` is `model`, `space` or `dataset`. `folder` is empty for a repository's top."""
 
     run: str
     step: int
@@ -26,7 +26,7 @@ def record_push(home: Home, push: Push) -> None:
 
 
 def read_pushes(home: Home, run: str) -> list[Push]:
-    """Oldest first."""
+    """A run's pushes, oldest first."""
     return [
         Push(*row) for row in home.db.execute(f"SELECT {COLUMNS} FROM push_records WHERE run = ? ORDER BY id", [run])
     ]

@@ -5,15 +5,15 @@ from typing import Any
 
 from ..core.errors import UsageError
 from .home import Home, is_damage
-from .runs import mark_the_dead
+from .runs import mark_interrupted
 
 READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
 PRAGMAS = {"integrity_check", "quick_check", "table_info", "table_list", "foreign_key_check"}
 
 
 def query(home: Home, sql: str) -> list[dict[str, Any]]:
-    """Rows as dicts. A repeated column name gets a suffix, so that no value is lost."""
-    mark_the_dead(home)
+    """Run a query, and give its rows as dicts. A repeated column name gets a suffix, so that no value is lost."""
+    mark_interrupted(home)
     home.db.execute("SELECT 1 FROM json_each('[]'), json_tree('[]')")  # Their first use looks like a write.
     home.db.set_authorizer(_authorise)
     home.db.text_factory = _text
@@ -34,7 +34,7 @@ def query(home: Home, sql: str) -> list[dict[str, Any]]:
 
 
 def _text(value: bytes) -> str:
-    """`json_extract` turns the escape of a lone surrogate into three bytes that are not UTF-8."""
+    """Decode text, also the three bytes, invalid in UTF-8, that `json_extract` makes of a lone surrogate."""
     try:
         return value.decode(errors="surrogatepass")
     except UnicodeDecodeError:

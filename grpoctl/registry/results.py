@@ -6,7 +6,7 @@ Result = dict[str, Any]
 
 
 def up_to_date(result: Result | None) -> Result | None:
-    """Release 0.1.0 counted unscored episodes nowhere, so they were no failures either, and no bar to `solved`."""
+    """Count the unscored episodes of a result. To release 0.1.0 they were no failures, and no bar to `solved`."""
     if result is None:
         return None
     sides = {side: _counted(result[side]) for side in ("start", "test") if side in result}

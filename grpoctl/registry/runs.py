@@ -16,8 +16,7 @@ from typing import Any
 from ..core.errors import UsageError, unknown
 from ..core.scrubbing import scrubbed_error
 from ..core.secret_settings import restored
-from .home import Home, to_json
-from .read_only import refresh_runs
+from .home import Home, refresh_runs, to_json
 from .results import up_to_date
 from .secrets import from_store, held, to_store
 
@@ -28,7 +27,7 @@ TRAINING_KINDS = ("train", "sft", "dpo")
 
 @dataclass(frozen=True)
 class Run:
-    """`parent` is the run that it builds on, and `parent_step` that run's checkpoint if it started from one."""
+    """A stored run. It builds on the run `parent`, and started from its checkpoint `parent_step` if that is set."""
 
     id: int
     name: str
@@ -47,7 +46,7 @@ class Run:
 
     @property
     def given_settings(self) -> dict[str, Any]:
-        """With the secrets that this process holds for it. To go on with the run or build on it, never to show."""
+        """The settings with the secrets that this process holds: to resume or build on the run, never to show."""
         return restored(self.settings, held(self.owner))
 
     @property
@@ -57,7 +56,7 @@ class Run:
 
     @property
     def hashes(self) -> dict[str, str]:
-        """Of all the inputs behind its episodes. A resume checks only those that the run reads itself."""
+        """The hashes of all the inputs behind its episodes. A resume checks only those that the run reads itself."""
         return {**self.provenance.get("played_with", {}), **self.provenance["hashes"]}
 
 
@@ -66,13 +65,13 @@ def now() -> str:
 
 
 def all_runs(home: Home) -> list[Run]:
-    """Oldest first."""
-    mark_the_dead(home)
+    """Every run, oldest first."""
+    mark_interrupted(home)
     return [_run(home, row) for row in home.db.execute("SELECT * FROM run_records ORDER BY id")]
 
 
 def find_run(home: Home, name: str) -> Run | None:
-    mark_the_dead(home)
+    mark_interrupted(home)
     row = home.db.execute("SELECT * FROM run_records WHERE name = ?", [name]).fetchone()
     return _run(home, row) if row else None
 
@@ -137,7 +136,7 @@ def discard_if_empty(home: Home, name: str) -> bool:
 
 @contextmanager
 def claim(home: Home, name: str) -> Iterator[None]:
-    """Be the one process that works on a run. The system drops the lock however the process ends."""
+    """Hold a run's lock, so that no other process works on it. The system drops the lock however the process ends."""
     home.folder(name).mkdir(parents=True, exist_ok=True)
     with (home.folder(name) / ".lock").open("a") as lock:
         for _ in range(10):  # A reader holds it for a moment, to see whether the run is live.
@@ -149,7 +148,7 @@ def claim(home: Home, name: str) -> Iterator[None]:
         yield
 
 
-def mark_the_dead(home: Home) -> None:
+def mark_interrupted(home: Home) -> None:
     if not home.writable:
         refresh_runs(home.db)
     for (name,) in home.db.execute("SELECT name FROM run_records WHERE status = 'running'").fetchall():
@@ -174,7 +173,7 @@ def _try_lock(file: Any, mode: int) -> bool:
 
 
 def _encoded(home: Home, columns: Mapping[str, Any], owner: str, stored: dict[str, Any]) -> dict[str, Any]:
-    """Without secrets. Provenance and results need no scrubbing: they hold hashes, names and figures."""
+    """Columns as they are stored, without secrets. Provenance and results hold only hashes, names and figures."""
     columns = _scrubbed_texts(columns)
     if "settings" in columns:
         columns["settings"] = to_store(owner, columns["settings"], stored)
@@ -193,7 +192,7 @@ def _run(home: Home, row: Any) -> Run:
 
 
 def _scrubbed_texts(columns: Mapping[str, Any]) -> dict[str, Any]:
-    """The error, and a URL that was given for a name."""
+    """Scrub the error, and a URL that was given for a name."""
     keys = ["error", *(key for key in ("env", "model") if "://" in (columns.get(key) or ""))]
     return {**columns, **{key: scrubbed_error(columns[key]) for key in keys if columns.get(key)}}
 

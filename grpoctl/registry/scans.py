@@ -11,6 +11,7 @@ from typing import Any
 from ..core.episode import Episode
 from ..core.scrubbing import scrubbed, scrubbed_error
 from ..core.task import Task
+from .episodes import place_and_grade, truth
 from .home import Home
 
 
@@ -28,7 +29,7 @@ class Outline:
 
 
 def outlines(home: Home, run: str, flags: Sequence[str]) -> list[Outline]:
-    """In the order played. An episode is flagged where its `info` has one of the keys in `flags`."""
+    """A run's groups, in the order played. An episode is flagged where its `info` has one of the keys in `flags`."""
     rows = home.db.execute(
         """SELECT step, split, group_index, task_id, avg(CASE WHEN graded AND NOT teacher THEN reward END),
             sum(outcome = 'error'),
@@ -42,7 +43,7 @@ def outlines(home: Home, run: str, flags: Sequence[str]) -> list[Outline]:
 
 
 def bare_episodes(home: Home, run: str, place: tuple[int, str] | None = None) -> list[Episode]:
-    """Of the run, or of its pass at a (step, split), in the order played. They have no messages, tokens or notes."""
+    """Episodes without messages, tokens or notes, in the order played: the run's, or those at a (step, split)."""
     rows = home.db.execute(
         f"""SELECT step, split, task_id, group_index, sample, graded, reward, success, outcome, parts, teacher,
             data, difficulty, scenario
@@ -55,7 +56,7 @@ def bare_episodes(home: Home, run: str, place: tuple[int, str] | None = None) ->
     for row in rows:
         if (name := row["task_id"]) not in tasks:
             tasks[name] = Task(name, json.loads(row["data"]), difficulty=row["difficulty"], scenario=row["scenario"])
-        episodes.append(_bare(row, tasks[name]))
+        episodes.append(Episode(tasks[name], **place_and_grade(row)))
     return episodes
 
 
@@ -75,24 +76,4 @@ def episode_rows(home: Home, run: str) -> Iterator[dict[str, Any]]:
     for row in rows:
         decoded = {key: scrubbed(json.loads(row[key])) for key in ("parts", "info", "messages")}
         decoded["error"] = row["error"] and scrubbed_error(row["error"])
-        yield {**row, **decoded, "teacher": bool(row["teacher"]), "success": _truth(row["success"])}
-
-
-def _bare(row: Any, task: Task) -> Episode:
-    return Episode(
-        task=task,
-        step=row["step"],
-        split=row["split"],
-        group=row["group_index"],
-        sample=row["sample"],
-        outcome=row["outcome"],
-        reward=row["reward"],
-        parts=json.loads(row["parts"]),
-        success=_truth(row["success"]),
-        graded=bool(row["graded"]),
-        teacher=bool(row["teacher"]),
-    )
-
-
-def _truth(value: int | None) -> bool | None:
-    return None if value is None else bool(value)
+        yield {**row, **decoded, "teacher": bool(row["teacher"]), "success": truth(row["success"])}

@@ -98,7 +98,7 @@ def migrate(db: sqlite3.Connection) -> None:
 
 
 def _statements(script: str) -> Iterator[str]:
-    """A trigger has semicolons of its own, and `executescript` would commit the transaction."""
+    """Split a script. A trigger has semicolons of its own, and `executescript` would commit the transaction."""
     statement = ""
     for piece in script.split(";"):
         if sqlite3.complete_statement(statement := f"{statement}{piece};"):

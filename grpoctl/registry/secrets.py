@@ -12,14 +12,14 @@ def held(owner: str) -> Secrets:
 
 
 def to_store(owner: str, settings: Table, stored: Table) -> Table:
-    """What 0.1.0 has `stored` in clear stays until it is replaced: the run must go on resuming without it given."""
+    """Hold the settings' secrets, and mask them. One that 0.1.0 `stored` stays until replaced, so the run resumes."""
     marked, given = hidden(settings)
     _held[owner] = held(owner) | given
     return restored(marked, {name: old for name, old in hidden(stored)[1].items() if given.get(name, old) == old})
 
 
 def from_store(owner: str, stored: Table) -> Table:
-    """A secret that 0.1.0 stored serves where no other is given."""
+    """Mask stored settings. A secret that 0.1.0 stored is held, and serves where no other is given."""
     marked, old = hidden(stored)
     _held[owner] = {name: secret for name, secret in old.items() if not os.environ.get(name)} | held(owner)
     return marked

@@ -9,7 +9,7 @@ from .home import open_home, to_json
 
 
 class Verdicts:
-    """Safe to share between threads: each call has a connection of its own."""
+    """Verdicts by question. Safe to share between threads: each call has a connection of its own."""
 
     def __init__(self, home: Path) -> None:
         self._home = home

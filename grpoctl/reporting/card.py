@@ -27,9 +27,9 @@ class Place:
 
 @dataclass(frozen=True)
 class Card:
-    """`adapter` is the adapter's configuration, and None for a whole model. `result` is of these weights, or None.
+    """What a model card says. `adapter` is the adapter's configuration, and None for a whole model.
 
-    `embeddings` is the number of tokens that an adapter has embeddings for, if it brings any.
+    `result` is of these weights, or None. `embeddings` counts the tokens that an adapter brings embeddings for.
     """
 
     title: str
@@ -61,7 +61,7 @@ def model_card(card: Card) -> str:
 
 
 def episodes_card(title: str, env: str, weights: Place, counts: Mapping[str, int]) -> str:
-    """`counts` holds the number of episodes in each split's file."""
+    """A data set's README. `counts` holds the number of episodes in each split's file."""
     return _render("episodes_card.md.jinja", {"title": title, "env": env, "weights": weights, "counts": counts})
 
 

@@ -85,7 +85,7 @@ def tasks_needed(a: Mapping[str, float], b: Mapping[str, float], alpha: float = 
 
 
 def change(old: float, new: float) -> float:
-    """The test is blind to scale, so rounding error (0.3 against 0.1 + 0.2) must not count as a change."""
+    """New minus old, with 0 for rounding error (0.3 against 0.1 + 0.2), since the test is blind to scale."""
     return 0.0 if math.isclose(old, new, abs_tol=1e-12) else float(new - old)
 
 
@@ -136,7 +136,7 @@ def _interval(changes: Sequence[float], scores: Sequence[float]) -> tuple[float,
 
 
 def _agree_with_test(low: float, high: float, delta: float, p_value: float) -> tuple[float, float]:
-    """The interval is approximate and the test exact, so the test decides whether 0 is inside."""
+    """Move a bound so that 0 is inside as the test decides: the interval is approximate, and the test exact."""
     if p_value >= ALPHA:
         return min(low, 0.0), max(high, 0.0)
     if low > 0 or high < 0:

@@ -58,7 +58,7 @@ def note(axes: "Axes", text: str) -> None:
 
 
 def short(name: str, limit: int = 36) -> str:
-    """One printable line. The middle goes, since paths and checkpoints differ at their ends."""
+    """Cut a name to one printable line. The middle goes, since paths and checkpoints differ at their ends."""
     name = "".join(letter if letter.isprintable() else " " for letter in name)
     return name if len(name) <= limit else f"{name[: limit // 2]}…{name[1 - limit // 2 :]}"
 
@@ -74,5 +74,5 @@ def png(figure: "Figure") -> bytes:
 
 
 def moving_average(values: Sequence[float], half: int, stride: int = 1) -> list[float]:
-    """Of each `stride`th value with the `half` on either side of it."""
+    """The mean of each `stride`th value with the `half` on either side of it."""
     return [fmean(values[max(0, at - half) : at + half + 1]) for at in range(0, len(values), stride)]

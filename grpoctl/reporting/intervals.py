@@ -73,8 +73,9 @@ def score_interval(
 
 
 def _lower_bound(shares: Mapping[float, float], floor: float, pull: float) -> float:
-    """The likeliest distribution with a lower mean weights each score by 1 / (score - pole), for a pole <= `floor`.
+    """The lowest mean that Pearson's test accepts, by bisection.
 
+    The likeliest distribution with a lower mean weights each score by 1 / (score - pole), for a pole <= `floor`.
     Pearson's statistic is at its limit where the harmonic mean of those distances is 1 - `pull` of their mean. If it
     is not even with the pole at `floor`, the weight that is left goes to `floor` itself, which no task scored.
     """

@@ -14,7 +14,7 @@ from .sheets import printable
 
 
 def render_page(values: Mapping[str, Any]) -> str:
-    """The page's policy lets only its own script and style run, and lets nothing load."""
+    """Render the page. Its content security policy lets only its own script and style run, and lets nothing load."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_shown
     )

@@ -90,7 +90,7 @@ def _points(metrics: Metrics, name: str) -> dict[int, float]:
 
 
 def _line(axes: "Axes", points: Mapping[int, float], colour: str, dashes: str = "-") -> "Artist":
-    """A long series is drawn faintly, under its moving average."""
+    """Draw a series. A long one is drawn faintly, under its moving average."""
     steps, values = list(points), list(points.values())
     if len(steps) <= FEW:
         return axes.plot(steps, values, color=colour, linestyle=dashes, marker=".")[0]

@@ -70,7 +70,7 @@ def overview(label: str, episodes: Sequence[Episode]) -> bytes:
 
 
 def _panels(sides: Sides) -> list[Panel]:
-    """Those for which the episodes have something to show."""
+    """The panels for which the episodes have something to show."""
     rates, scenarios = [_rates(side) for side in sides], [_scenario_means(side) for side in sides]
     panels: list[Panel] = []
     if any(rates):
@@ -87,7 +87,7 @@ def _rewards(episodes: Sequence[Episode]) -> list[float]:
 
 
 def _rates(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Parts such as the share of tests passed. One on another scale would flatten these."""
+    """Success rates, and parts such as the share of tests passed. One on another scale would flatten these."""
     summary = summarise(episodes)
     success = {} if summary.success_rate is None else {"success rate": summary.success_rate}
     if summary.success_rate_all is not None and summary.success_rate_all != summary.success_rate:
@@ -123,12 +123,12 @@ def _bars(axes: "Axes", title: str, sides: Sequence[Mapping[str, float]]) -> Non
 
 
 def _bar_label(value: float) -> str:
-    """1.00 and 0.00 are kept for what is exactly that."""
+    """A bar's value as text. 1.00 and 0.00 are kept for what is exactly that."""
     return f"{float(number(value, '.0%').removesuffix('%')) / 100:.9f}".rstrip("0").ljust(4, "0")
 
 
 def _by_episode(axes: "Axes", sides: Sides) -> None:
-    """The moving average is of every episode, though only some of many are drawn."""
+    """Draw the episodes' rewards, or some of many, with the moving average of all."""
     drawing.style(axes, "Reward by episode")
     for side, colour in zip(sides, _colours(len(sides)), strict=True):
         rewards = _rewards(side)
@@ -140,7 +140,7 @@ def _by_episode(axes: "Axes", sides: Sides) -> None:
 
 
 def _histogram(axes: "Axes", rows: Sequence[Sequence[float]], metric: str, unit: str) -> list["Artist"]:
-    """Each row holds a score for each side."""
+    """Draw the distribution of scores. Each row holds a score for each side."""
     import numpy as np
     from matplotlib.ticker import MaxNLocator
 

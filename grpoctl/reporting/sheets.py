@@ -12,12 +12,12 @@ FORMULA = ("=", "+", "-", "@")
 
 
 def printable(text: str) -> str:
-    """With terminal codes, and marks that reorder text, spelt out."""
+    """Spell out terminal codes, and marks that reorder text."""
     return CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def strict_json(value: object, indent: int | None = None) -> str:
-    """ASCII, so that no character can end a line or act on a terminal; and with null for NaN and infinity."""
+    """JSON in ASCII, so that no character can end a line or act on a terminal, with null for NaN and infinity."""
     try:
         return json.dumps(value, indent=indent, allow_nan=False)
     except ValueError:
@@ -31,7 +31,7 @@ def write_csv(file: TextIO, columns: Sequence[str], rows: Iterable[Mapping[str, 
 
 
 def _cell(value: object) -> object:
-    """A spreadsheet runs text that begins like a formula, even in quotes, unless an apostrophe leads."""
+    """A value as a CSV cell. Text that begins like a formula gets an apostrophe, or a spreadsheet would run it."""
     if isinstance(value, dict | list):
         return strict_json(value)
     if isinstance(value, str):

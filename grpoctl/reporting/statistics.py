@@ -10,29 +10,14 @@ from statistics import fmean
 
 from ..core.episode import Episode
 from ..core.errors import UsageError, unknown
-from .differences import Difference, paired
 from .intervals import Interval, mean_interval
-
-__all__ = [
-    "Difference",
-    "Interval",
-    "Summary",
-    "Tally",
-    "mean_interval",
-    "paired",
-    "paired_means",
-    "pass_at_k",
-    "pass_chances",
-    "summarise",
-    "task_means",
-]
 
 Measure = Callable[[Episode], float | None]
 
 
 @dataclass(frozen=True)
 class Summary:
-    """Means are over scored episodes and intervals over tasks; a figure that cannot be had is None.
+    """A policy's figures. Means are over scored episodes and intervals over tasks; one that cannot be had is None.
 
     `unscored` episodes have neither a reward nor an error, and `success_rate_all` counts both kinds as failures.
     An episode that awaits its grade is only among `episodes`.
@@ -68,7 +53,7 @@ class Tally:
             self.add(episodes)
 
     def add(self, episodes: Sequence[Episode]) -> None:
-        """All the episodes of one task."""
+        """Add all the episodes of one task."""
         self._tasks += 1
         self._outcomes.update(episode.outcome for episode in episodes)
         self._unscored += sum(episode.unscored for episode in episodes)
@@ -156,14 +141,8 @@ def task_means(episodes: Sequence[Episode], metric: str) -> dict[str, float]:
     return {task: fmean(values) for task, values in _by_task(scored, measure).items()}
 
 
-def pass_at_k(episodes: Sequence[Episode], k: int) -> float | None:
-    """The chance that one of k tries succeeds (Chen et al. 2021), over the tasks with k or more episodes."""
-    chances = pass_chances(episodes, k)
-    return fmean(chances.values()) if chances else None
-
-
 def pass_chances(episodes: Sequence[Episode], k: int) -> dict[str, float]:
-    """Each task's pass@k. An unscored episode is a failed try, and an error is no try."""
+    """Each task's pass@k (Chen et al. 2021), if it has k tries. An unscored episode is a failed try, an error none."""
     if k < 1:
         raise UsageError(f"pass@k needs a k of 1 or more, not {k}.")
     scored = _scored(episodes)
@@ -180,7 +159,7 @@ def _finite(value: float | None) -> bool:
 
 
 def _turns(episode: Episode) -> int:
-    """Scripted and remote policies leave no tokens, only messages."""
+    """Count an episode's turns. Scripted and remote policies leave no tokens, only messages."""
     replies = (message for message in episode.messages[episode.prompt_messages :] if message.role == "assistant")
     return len(episode.turns) or sum(1 for _ in replies)
 

@@ -30,9 +30,9 @@ def windows(steps: Sequence[int]) -> tuple[Sequence[int], Sequence[int], Sequenc
 
 @dataclass(frozen=True)
 class Symptoms:
-    """`steps` are the GRPO steps taken. `early` and `recent` are episodes from their first and last window.
+    """A run's metrics and a sample of its episodes. `steps` are the GRPO steps taken.
 
-    A run without such steps has only `recent`, from its last pass.
+    `early` and `recent` are from their first and last window. Without steps, `recent` is from the last pass.
     """
 
     kind: str
@@ -53,7 +53,7 @@ class Symptoms:
         return fmean(values) if values else None
 
     def trend(self, name: str, average: Callable[[list[float]], float] = fmean) -> Trend | None:
-        """Over the steps that have the metric, since one that computed no tokens has no KL."""
+        """A metric's trend over the steps that have it, since one that computed no tokens has no KL."""
         series = self.metrics.get(name, {})
         steps = [step for step in self.steps if step in series]
         if len(steps) < TREND_STEPS:
@@ -62,7 +62,7 @@ class Symptoms:
 
     @property
     def warming_up(self) -> bool:
-        """Training's first steps show the starting policy's faults, which are what it is there to cure."""
+        """Whether live training is in its first steps, which show the faults that it is there to cure."""
         return self.kind == "train" and self.live and len(self.steps) < TREND_STEPS
 
     @property
@@ -72,7 +72,7 @@ class Symptoms:
 
     @property
     def solved(self) -> bool:
-        """Without a notion of success, the top is the best reward seen, if a worse one was seen too."""
+        """Whether most recent episodes succeed or, without a notion of success, are near the top of the range seen."""
         if any(grade.unscored for grade in self.recent):
             return False
         scored = [grade for grade in self.recent if grade.reward is not None]

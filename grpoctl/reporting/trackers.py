@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -35,7 +34,7 @@ class TensorBoard:
 
 @contextmanager
 def _without_arguments() -> Iterator[None]:
-    """wandb records the command line, where a secret may stand, and has no setting that only leaves that out."""
+    """Hide the command line, where a secret may stand: wandb records it, and has no setting to omit only that."""
     arguments, sys.argv = sys.argv, sys.argv[:1]
     try:
         yield
@@ -67,22 +66,17 @@ class WeightsAndBiases:
         self._run.finish(exit_code=int(failed))
 
 
-@dataclass(frozen=True)
-class Kind:
-    module: str
-    open: Callable[[Any, Run, Path], Tracker]
-
-
-KINDS = {"tensorboard": Kind("tensorboard.summary", TensorBoard), "wandb": Kind("wandb", WeightsAndBiases)}
+MODULES = {"tensorboard": "tensorboard.summary", "wandb": "wandb"}
+KINDS: dict[str, Callable[[Any, Run, Path], Tracker]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
 
 
 class Trackers:
-    """The libraries are imported at once. Each opens with the first metrics, so a refused run leaves no trace."""
+    """A run's trackers. Each is imported at once but opens with the first metrics, so a refused run leaves no trace."""
 
     def __init__(self, names: Sequence[str], folder: Path) -> None:
         if "wandb" in names:
             os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        self._libraries = {name: import_extra(KINDS[name].module, name) for name in names}
+        self._libraries = {name: import_extra(MODULES[name], name) for name in names}
         self._folder = folder
         self._opened: dict[str, Tracker] = {}
 
@@ -90,7 +84,7 @@ class Trackers:
         for name, library in list(self._libraries.items()):
             try:
                 if name not in self._opened:
-                    self._opened[name] = KINDS[name].open(library, run, self._folder)
+                    self._opened[name] = KINDS[name](library, run, self._folder)
                 self._opened[name].send(step, metrics)
             except Exception as error:  # No fault of theirs is worth a run.
                 del self._libraries[name]

@@ -1,14 +1,15 @@
 """Episodes as the report's browser shows them, each cut down to a bounded size."""
 
+import difflib
 import json
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ..core.episode import Episode
 from ..core.messages import Message
 from .diagnosis import tampering_flags
-from .patches import blocks
 
 Shown = dict[str, Any]
 T = TypeVar("T")
@@ -18,10 +19,16 @@ TEXT = 6000
 EPISODE = 24_000
 """The most characters of one episode's messages, and again of its notes and of its tokens."""
 PIECES = 60
+_PATCH = re.compile(
+    r"^(?:diff --git .*\n(?:(?:index|new file|deleted file|old mode|new mode|similarity|rename) .*\n)*)?"
+    r"--- .*\n\+\+\+ .*\n(?:@@ .*(?:\n|\Z)(?:[ +\\].*(?:\n|\Z)|-(?!-- .*\n\+\+\+ ).*(?:\n|\Z)|\n(?=[ +-]))*)+",
+    re.MULTILINE,
+)
+_EDIT = re.compile(r"<parameter=old_str>(.*?)</parameter>\s*<parameter=new_str>(.*?)</parameter>", re.DOTALL)
 
 
 def shown_group(episodes: Sequence[Episode], advantages: Mapping[int, float]) -> Shown:
-    """The prompt is given once if the members share it. `advantages` are by sample."""
+    """A group for the browser, with the prompt once if its members share it. `advantages` are by sample."""
     first = episodes[0]
     prompt = max((episode.messages[: episode.prompt_messages] for episode in episodes), key=len)
     if any(episode.messages and episode.messages[: len(prompt)] != prompt for episode in episodes):
@@ -47,6 +54,22 @@ def clip(text: str, limit: int) -> str:
         return text
     half = limit // 2
     return f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
+
+
+def blocks(text: str) -> list[Shown]:
+    """Split a text into `text` and `diff` blocks. Each replacement by an editor then adds an `edit` block."""
+    found: list[Shown] = []
+    at = 0
+    for patch in _PATCH.finditer(text):
+        found += [{"kind": "text", "text": text[at : patch.start()]}, {"kind": "diff", "text": patch[0]}]
+        at = patch.end()
+    found.append({"kind": "text", "text": text[at:]})
+    found += [{"kind": "edit", "text": _edit(*edit.groups())} for edit in _EDIT.finditer(text)]
+    return [block for block in found if block["text"]]
+
+
+def _edit(old: str, new: str) -> str:
+    return "\n".join(list(difflib.unified_diff(old.splitlines(), new.splitlines(), lineterm=""))[3:])
 
 
 def _member(episode: Episode, shared: int, advantage: float | None) -> Shown:

@@ -16,7 +16,7 @@ from grpoctl.core.figures import number
 from grpoctl.registry.checkpoints import best_checkpoint
 from grpoctl.registry.runs import get_run
 from grpoctl.reporting.differences import paired
-from grpoctl.reporting.statistics import paired_means, pass_at_k
+from grpoctl.reporting.statistics import paired_means, pass_chances
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_losing_scores_never_raises_a_policy_in_a_comparison(rows):
 
 
 def test_an_unscored_episode_is_a_failed_try():
-    assert pass_at_k([episode(0, 1.0, success=True), *[episode(0, None)] * 3], 2) == 0.5
+    assert pass_chances([episode(0, 1.0, success=True), *[episode(0, None)] * 3], 2) == {"task0": 0.5}
 
 
 @pytest.mark.parametrize(

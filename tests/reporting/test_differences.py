@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from grpoctl.core.errors import UsageError
-from grpoctl.reporting.differences import sign_flip, tasks_needed
-from grpoctl.reporting.statistics import paired
+from grpoctl.reporting.differences import paired, sign_flip, tasks_needed
 
 SIMULATION = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "interval_coverage.py"))
 

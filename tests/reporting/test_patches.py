@@ -1,6 +1,6 @@
 import difflib
 
-from grpoctl.reporting.patches import blocks
+from grpoctl.reporting.transcripts import blocks
 
 FIRST = "".join(difflib.unified_diff(["a\n", "\n", "b\n"], ["a\n", "\n", "c\n"], "a/one.py", "b/one.py"))
 SECOND = "diff --git a/two b/two\nnew file mode 100644\n--- /dev/null\n+++ b/two\n@@ -0,0 +1 @@\n+new\n"

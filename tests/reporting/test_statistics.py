@@ -3,6 +3,7 @@ import json
 import math
 import subprocess
 import sys
+from statistics import fmean
 
 import pytest
 from scipy import stats
@@ -11,12 +12,17 @@ from grpoctl.core.env import Task
 from grpoctl.core.episode import Episode, Turn
 from grpoctl.core.errors import UsageError
 from grpoctl.core.messages import Message
-from grpoctl.reporting.intervals import t_quantile
-from grpoctl.reporting.statistics import Interval, mean_interval, pass_at_k, summarise, task_means
+from grpoctl.reporting.intervals import Interval, mean_interval, t_quantile
+from grpoctl.reporting.statistics import pass_chances, summarise, task_means
 
 
 def played(task, reward, **fields):
     return Episode(Task(str(task)), reward=reward, **{"graded": True, "success": reward == 1, **fields})
+
+
+def pass_at_k(episodes, k):
+    chances = pass_chances(episodes, k)
+    return fmean(chances.values()) if chances else None
 
 
 def broken(task):

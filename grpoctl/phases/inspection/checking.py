@@ -85,7 +85,7 @@ def check(home: Home, asked: Asked, tasks: int) -> Result:
 
 
 def _spread(tasks: list[Task], count: int, explicit: object) -> list[Task]:
-    """Neighbours in a list tend to be alike."""
+    """Take tasks at even strides, since neighbours in a list tend to be alike."""
     return tasks if explicit else tasks[:: max(1, len(tasks) // count)]
 
 
@@ -155,7 +155,7 @@ def _faults(name: str, episode: Episode, others: Mapping[str, Episode]) -> Itera
 def _notes(
     played: Mapping[str, list[Episode]], chat: "Chat", max_new_tokens: int, tasks: Mapping[Split, list[Task]]
 ) -> Iterator[str]:
-    """What may be meant, so does not fail the check."""
+    """Remarks that do not fail the check, as what they describe may be intended."""
     if "expert" not in played:
         yield "There is no expert, so nothing shows that the top reward can be reached."
     for name in ("rubbish", "echo"):

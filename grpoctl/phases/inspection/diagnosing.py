@@ -15,7 +15,7 @@ SAMPLE = 500
 
 
 def findings(home: Home, run: Run) -> list[dict[str, str]]:
-    """Each has a `name`, its `evidence`, and a `cure`."""
+    """Diagnose a run. Each finding has a `name`, its `evidence`, and a `cure`."""
     metrics = {
         name: {step: value for step, value in series if math.isfinite(value)}
         for name, series in read_metrics(home, run.name).items()

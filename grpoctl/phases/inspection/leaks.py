@@ -10,7 +10,7 @@ from ...core.task import Task
 
 @dataclass(frozen=True)
 class Leaks:
-    """`systematic`: most prompts hold their own reference, and far fewer hold another's, as they would a letter."""
+    """Tasks whose prompt holds their reference. `systematic`: most do, and far fewer hold another task's."""
 
     tasks: list[Task]
     of: int
@@ -48,5 +48,5 @@ def _reference(task: Task) -> str:
 
 
 def _holds(text: str, answer: str) -> bool:
-    """As whole words: 7 is not in 17 or 7.5."""
+    """Whether the text holds the answer as whole words: 7 is not in 17 or 7.5."""
     return answer in text and bool(re.search(rf"(?<!\w)(?<!\d[.,]){re.escape(answer)}(?![.,]\d)(?!\w)", text))

@@ -85,7 +85,7 @@ def sql(text: str) -> list[dict[str, Any]]:
 
 
 def with_full_paths(home: Home, result: dict[str, Any]) -> dict[str, Any]:
-    """The registry holds paths relative to the home, so that it can be moved."""
+    """Make a result's paths absolute. They are stored relative to the home, so that it can be moved."""
     if "adapter" not in result:
         return result
     plots = [str(home.path / plot) for plot in result.get("plots", [])]
@@ -93,7 +93,7 @@ def with_full_paths(home: Home, result: dict[str, Any]) -> dict[str, Any]:
 
 
 def _narrowed(wanted: Filter, run: Run, store: EpisodeStore) -> Filter:
-    """Where nothing else is asked for, a training run shows its last step."""
+    """Narrow a filter that asks for nothing else to a training run's last step."""
     if run.played_as == "train" and wanted in (Filter(), Filter(split="train")) and (step := store.last_step()):
         return replace(wanted, step=step, split="train")
     return wanted

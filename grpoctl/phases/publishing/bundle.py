@@ -63,7 +63,7 @@ def find_weights(home: Home, ref: str) -> Weights:
 
 
 def identity(run: Run) -> str:
-    """Tells this run from one of the same name in another home."""
+    """An id that tells this run from one of the same name in another home."""
     return content_id("published", run.owner)
 
 
@@ -81,7 +81,7 @@ def outdated(present: Sequence[str], files: Files) -> list[str]:
 
 
 def weight_files(home: Home, weights: Weights, place: Place) -> Files:
-    """Only a local export keeps the path of a local base, so that it loads on this machine."""
+    """The weights, card, plots and manifest. Only a local export keeps a local base's path, so that it loads here."""
     run, adapter = weights.source.run, None if weights.gap else weights.source.adapter_config
     paths = [weights.folder / name for name in ADAPTER_FOLDER] if adapter else files_in(weights.folder)
     files: Files = {path.relative_to(weights.folder).as_posix(): path for path in paths if path.exists()}
@@ -143,7 +143,7 @@ def _ancestor(run: Run) -> dict[str, Any]:
 
 
 def _notable(run: Run) -> Layer:
-    """The main settings and any that are not the default, bar those that had no part in this run."""
+    """The main settings and any that are not the default, except those that had no part in this run."""
     settings, defaults = public_settings(run), flatten(Settings().model_dump())
     shown = [*ALWAYS_SHOWN, *(SHOWN_FOR_GRPO if run.kind == "train" else ())]
     unused = ["warm_start" if run.kind == "train" else "grpo"]
@@ -164,7 +164,7 @@ def _manifest(run: Run | None, more: Mapping[str, Any]) -> bytes:
 
 
 def episode_files(home: Home, run: Run, weights: Place, hide: Callable[[Any], Any], scratch: Path) -> Files:
-    """Without errors, notes and task sources: they hold tracebacks and paths."""
+    """A run's episodes as a data set, without errors, notes and task sources: they hold tracebacks and paths."""
     store = EpisodeStore(home, run.name)
     counts: dict[str, int] = {}
     for split in SPLITS:

@@ -17,9 +17,9 @@ GAP_EPISODES = 16
 
 
 def export(ref: str, out: str | Path, *, merged: bool = False, force: bool = False) -> dict[str, Any]:
-    """`merged` writes a whole model, and measures how far its log-probs are from the adapter's.
+    """Write a checkpoint and its card to `out`. `force` allows a folder that is not empty, whose other files stay.
 
-    `force` writes into a folder that is not empty. Files that are no part of an export stay.
+    `merged` writes a whole model, and measures how far its log-probs are from the adapter's.
     """
     folder = Path(out).expanduser().resolve()
     with open_home(create=Path(ref).is_dir() or "/" in ref) as home:

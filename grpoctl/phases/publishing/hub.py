@@ -32,7 +32,7 @@ class Target:
 
 
 def parse_place(text: str, repo_type: str, user: str) -> Place:
-    """NAME or OWNER/NAME; for a Space, a folder may follow."""
+    """Parse NAME or OWNER/NAME; for a Space, a folder may follow."""
     parts = text.strip("/").split("/")
     repo, folders = "/".join(parts[:2] if parts[1:] else [user, text]), parts[2:]
     try:
@@ -90,7 +90,7 @@ def _owner(place: Place, commit: str | None) -> object:
 
 
 def commit(target: Target, files: Files, message: str) -> tuple[str, str]:
-    """All the files or none. Gives the commit's id and its address."""
+    """Commit all the files or none, and give the commit's id and its address."""
     api, place, prefix = HfApi(), target.place, _prefix(target.place)
     assert place.repo is not None
     with _asking(f"Pushing to {place}"):

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from importlib.metadata import entry_points
 from importlib.resources import files
 from pathlib import Path
@@ -32,7 +33,7 @@ PATH_IN_TEXT = re.compile(r"(?<![\w<.)\]\\])(?:~|\.\.?)?/(?:[^\s/'\"]+/)+")
 
 
 def public_settings(run: Run) -> Layer:
-    """The sandbox's settings are left out: they describe the machine or the cluster, not the training."""
+    """A run's settings as they may be published. The sandbox's are left out: they describe only the machine."""
     layer = without(flatten(run.settings), "sandbox")
     bundled = tuple(f"reward.args.{name}." for name in _bundled("grpoctl.rewards", layer["reward.functions"]))
     bundled += ("env.args.",) if _bundled("grpoctl.envs", [layer["env.name"]]) else ()
@@ -47,7 +48,7 @@ def _bundled(group: str, specs: list[str]) -> set[str]:
 
 def _public(key: str, value: Any, bundled: bool) -> Any:
     if ".".join(key.split(".")[:2]) in PUBLIC_TEXT:
-        return _public_text(value)
+        return _map_strings(_public_text, value)
     if field := FIELDS.get(key):
         fixed = get_origin(field.annotation) is Literal or value == field.default or isinstance(value, int)
         return value if fixed or _is_plain(value) else HIDDEN
@@ -60,14 +61,17 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, float | None) or (isinstance(value, int) and abs(value) < LONGEST_NUMBER)
 
 
-def _public_text(value: Any) -> Any:
+def _public_text(text: str) -> str:
+    return public_name(scrubbed_error(MARK.sub(SCRUBBED, text))).replace(SCRUBBED, HIDDEN)
+
+
+def _map_strings(change: Callable[[str], str], value: Any) -> Any:
+    """A JSON value with each of its strings changed, keys too."""
     if isinstance(value, dict):
-        return {_public_text(name): _public_text(item) for name, item in value.items()}
+        return {_map_strings(change, key): _map_strings(change, item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_public_text, value))
-    if not isinstance(value, str):
-        return value
-    return public_name(scrubbed_error(MARK.sub(SCRUBBED, value))).replace(SCRUBBED, HIDDEN)
+        return [_map_strings(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def public_name(text: str) -> str:
@@ -78,19 +82,11 @@ def public_name(text: str) -> str:
 
 
 def transcript_filter(home: Home, run: Run, token: str | None) -> Callable[[Any], Any]:
-    """Hides this machine's own folders and secrets in JSON values. Other paths, as in a sandbox, are the task's."""
+    """A function that hides this machine's folders and secrets in JSON. Other paths, as in a sandbox, stay."""
     remember(token or "")
     folders = [rf"{re.escape(folder)}(?![\w-])" for folder in sorted(_local_folders(home, run), key=len, reverse=True)]
     pattern = re.compile("|".join([*folders, TOKEN.pattern, SCRUBBED]))
-
-    def hide(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {hide(key): hide(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(hide, value))
-        return pattern.sub(HIDDEN, scrubbed(value)) if isinstance(value, str) else value
-
-    return hide
+    return partial(_map_strings, lambda text: pattern.sub(HIDDEN, scrubbed(text)))
 
 
 def _local_folders(home: Home, run: Run) -> set[str]:

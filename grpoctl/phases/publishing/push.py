@@ -55,7 +55,7 @@ def push(
 
 
 def check_before_training(repo: str | None, public: bool) -> None:
-    """What would stop the push of a run that is yet to begin."""
+    """Refuse now what would stop the push of a run that is yet to begin."""
     user = hub.logged_in_user()
     if repo:
         hub.inspect(hub.parse_place(repo, "model", user), None, public, force=False)

@@ -34,7 +34,7 @@ from .pairing import Side, counts_successes, holm, pair_up, success_mismatch
 def compare(
     first: str, *others: str, metric: str = "reward", force: bool = False, on_progress: OnProgress | None = None
 ) -> Result:
-    """Each of `others` against `first`. A training run alone is its start against its final test."""
+    """Compare each of `others` with `first`. A training run alone is its start against its final test."""
     check_may_start()  # It may have to evaluate.
     with open_home() as home:
         if not others:
@@ -84,7 +84,7 @@ def _stored(home: Home, ref: str) -> Side | None:
 
 
 def _standing_for(home: Home, run: Run) -> list[Episode]:
-    """A rescored training run holds many policies' episodes, and stands for its final test as that run does."""
+    """A run's episodes. For a rescored training run, which holds many policies' episodes, those of its final test."""
     if run.played_as not in TRAINING_KINDS:
         return EpisodeStore(home, run.name).read()
     if not run.result or "test" not in run.result:
@@ -164,7 +164,7 @@ def _compared(home: Home, a: Side, b: Side, metric: str, force: bool, comparison
 
 
 def _pass_at_k(a: Side, b: Side) -> list[Result]:
-    """For k = 1, 2, 4, ..., each over the tasks that have k episodes without an error on both sides."""
+    """Each side's pass@1, 2, 4, ..., over the tasks that have k episodes without an error on both sides."""
     rows: list[Result] = []
     for power in count():
         chances = [pass_chances(side.episodes, 2**power) for side in (a, b)]
@@ -176,7 +176,7 @@ def _pass_at_k(a: Side, b: Side) -> list[Result]:
 
 
 def _by_slice(side: Side, a: dict[str, float], b: dict[str, float]) -> Result:
-    """For each scenario and level, with p-values corrected for the number of those."""
+    """The difference in each scenario and level, with p-values corrected for the number of those."""
     shared = {e.task.id: e.task for e in side.episodes if e.task.id in a and e.task.id in b}
     result = {}
     for key, named in slices(shared.values()).items():
@@ -187,6 +187,6 @@ def _by_slice(side: Side, a: dict[str, float], b: dict[str, float]) -> Result:
 
 
 def _described(side: Side, shared: set[str]) -> Result:
-    """On the shared tasks, but with all its errors: they may be why a task is not shared."""
+    """A side's figures on the shared tasks, but with all its errors: they may be why a task is not shared."""
     episodes = [episode for episode in side.episodes if episode.task.id in shared or episode.outcome == "error"]
     return {"label": side.label, "run": side.run.name, **asdict(summarise(episodes))}

@@ -1,6 +1,5 @@
 """`report`: a page to read, and summaries and episodes for other programs. It plays nothing."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any, TextIO
 
 from ...core.errors import UsageError
 from ...core.seeds import content_id
-from ...registry.files import store_drawn
+from ...registry.files import atomic_write, store_drawn
 from ...registry.home import Home, open_home
 from ...registry.runs import Run, get_run
 from .report_exports import summary_of, write_episodes, write_summary
@@ -78,12 +77,5 @@ def _write_page(home: Home, runs: Sequence[Run], path: Path | None, html: str) -
 
 @contextmanager
 def _writing(path: Path) -> Iterator[TextIO]:
-    """The file is replaced whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with temporary.open("w", encoding="utf-8", newline="") as file:
-            yield file
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with atomic_write(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        yield file

@@ -77,7 +77,7 @@ def _figures(side: Side) -> Row:
 
 
 def _summary_rows(summary: Row) -> Iterator[Row]:
-    """One for each result, with the first comparison in which it is B. A run without results still has a row."""
+    """A row for each result, with the first comparison in which it is B. A run without results still has one."""
     for run in summary["runs"]:
         about = {**run, "run": run["name"], "findings": "; ".join(finding["name"] for finding in run["findings"])}
         for figures in run["results"] or [{}]:
@@ -88,7 +88,7 @@ def _summary_rows(summary: Row) -> Iterator[Row]:
 
 
 def _with_texts(row: Mapping[str, Any]) -> Row:
-    """A cell holds no conversation, so it gets the prompt's last message and the last reply."""
+    """Add the prompt's last message and the last reply, since a cell cannot hold a conversation."""
     prompt, rest = row["messages"][: row["prompt_messages"]], row["messages"][row["prompt_messages"] :]
     replies = [message["content"] for message in rest if message["role"] == "assistant"]
     return {**row, "prompt": prompt[-1]["content"] if prompt else None, "reply": replies[-1] if replies else None}

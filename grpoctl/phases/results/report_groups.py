@@ -23,13 +23,13 @@ MEMBERS = 16
 def browser_groups(
     home: Home, run: Run, wanted: Sequence[Place], episodes: int, size: int, tokens: bool
 ) -> tuple[list[Shown], int]:
-    """At most `episodes` in at most `size` bytes of JSON, in the order played; and how many groups the run has."""
+    """Groups in the order played, within `episodes` and `size` bytes of JSON; and the number of the run's groups."""
     everything = outlines(home, run.name, TAMPERING_KEYS)
     store = EpisodeStore(home, run.name)
     chosen: list[tuple[Outline, list[Episode], Shown]] = []
     kept_for_tokens = size // 3 if tokens else 0
     room = size - kept_for_tokens
-    for outline in _most_telling(everything, wanted):
+    for outline in _by_priority(everything, wanted):
         if not (group := store.group(outline.step, outline.split, outline.group)):
             continue  # A live run has just taken back a failed episode.
         members = _extremes(group, MEMBERS if chosen else min(MEMBERS, episodes))
@@ -49,8 +49,8 @@ def browser_groups(
     return [shown for *_, shown in chosen], len(everything)
 
 
-def _most_telling(groups: Sequence[Outline], wanted: Sequence[Place]) -> Iterator[Outline]:
-    """Every group once. The kinds take turns, so that a budget of any size has some of each."""
+def _by_priority(groups: Sequence[Outline], wanted: Sequence[Place]) -> Iterator[Outline]:
+    """Yield every group once. The kinds take turns, so that a budget of any size has some of each."""
     by_place = {(group.step, group.split, group.task_id): group for group in groups}
     changed = [by_place[place] for place in wanted if place in by_place]
     main = [group for group in groups if group.split == "train"] or groups
@@ -72,7 +72,7 @@ def _most_telling(groups: Sequence[Outline], wanted: Sequence[Place]) -> Iterato
 
 
 def _spread(groups: Sequence[Outline]) -> Iterator[Outline]:
-    """The last and the first, then at ever finer strides, so that any number of them covers the whole run."""
+    """Yield the last and the first, then others at ever finer strides, so that any number covers the whole run."""
     yield from groups[-1:]
     yield from groups[:1]
     for power in reversed(range(len(groups).bit_length())):
@@ -80,7 +80,7 @@ def _spread(groups: Sequence[Outline]) -> Iterator[Outline]:
 
 
 def _extremes(group: Sequence[Episode], count: int) -> list[Episode]:
-    """Of too many members, errors and the worst, and the best."""
+    """At most `count` members: the errors and the worst, and the best."""
     if len(group) <= count:
         return list(group)
     ranked = sorted(group, key=lambda episode: (episode.reward is not None, episode.reward or 0.0))
@@ -129,6 +129,6 @@ def _add_tokens(run: Run, episodes: Sequence[Episode], members: Sequence[Shown],
 
 
 def _size(shown: object) -> int:
-    """As the page will hold it, where each of HTML's special characters takes an escape."""
+    """A value's size in the page, where each of HTML's special characters takes an escape."""
     text = json.dumps(shown)
     return len(text) + 5 * sum(map(text.count, "<>&'"))

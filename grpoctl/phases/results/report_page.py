@@ -28,7 +28,7 @@ def report_page(
     episodes: int,
     tokens: bool,
 ) -> str:
-    """The runs share the budget for transcripts equally."""
+    """The report's HTML. The runs share the budget for transcripts equally."""
     plots = list(shared_plot(home, runs))
     compared = {side.run.name for pair in pairs if pair.difference for side in (pair.a, pair.b)}
     groups, described = [], []
@@ -112,7 +112,7 @@ def _settings(runs: Sequence[Run]) -> dict[str, Any]:
 
 
 def _flat(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Not `layers.flatten`, which refuses a key that this release does not know."""
+    """Settings as dotted keys and text. `layers.flatten` would refuse a key that this release does not know."""
     for section, values in settings.items():
         for name, value in values.items():
             yield f"{section}.{name}", "" if value is None else value if isinstance(value, str) else strict_json(value)

@@ -50,7 +50,7 @@ def shared_plot(home: Home, runs: Sequence[Run]) -> Iterator[Plot]:
 
 
 def _kept(home: Home, run: Run, name: str, draw: Callable[[], bytes]) -> bytes:
-    """Training stores its plots again whenever it ends. Any other run can be resumed without doing so."""
+    """Draw and store a plot. Only training's are reused: it stores them whenever it ends, and other runs do not."""
     if run.status != "done":
         return draw()
     for stored in stored_files(home, run.name, "plot") if run.kind in TRAINING_KINDS else ():

@@ -12,7 +12,7 @@ from .pairing import Pair, Side, holm, mismatch, pair_up
 
 
 def results_of(home: Home, run: Run) -> list[Side]:
-    """A training run has two: its start and its end. Until it has a final test, validation stands in."""
+    """A run's results. A training run has its start and its end, from validation until it has a final test."""
     metrics = {name: dict(series) for name, series in read_metrics(home, run.name).items()}
     if run.played_as not in TRAINING_KINDS:
         episodes = [episode for episode in bare_episodes(home, run.name) if not episode.teacher]
@@ -34,7 +34,7 @@ def results_of(home: Home, run: Run) -> list[Side]:
 
 
 def pairs_of(home: Home, results: Sequence[Sequence[Side]]) -> list[Pair]:
-    """Each later run against the first, corrected for their number; then each training run against its start."""
+    """Pair each later run with the first, corrected for their number; then each training run with its start."""
     first, *others = results
     between = [_pair(home, *_matched(home, first[-1], other[-1])) for other in others if first and other]
     holm([pair.difference for pair in between if pair.difference and pair.difference["verdict"]])
@@ -42,7 +42,7 @@ def pairs_of(home: Home, results: Sequence[Sequence[Side]]) -> list[Pair]:
 
 
 def _matched(home: Home, a: Side, b: Side) -> tuple[Side, Side]:
-    """Where a training run's own test will not do, `compare` may have left an evaluation that will."""
+    """The sides to pair. Where a training run's own test will not do, `compare` may have left an evaluation."""
     if _graded(b) >= _graded(a) and not mismatch(a, b):
         return a, b
     options = [(a, other) for other in _replayed(home, b)] + [(other, b) for other in _replayed(home, a)]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import UsageError
-from ...registry.checkpoints import surplus
+from ...registry.checkpoints import prunable
 from ...registry.files import delete_stored, remove, size, stored_files
 from ...registry.home import Home, open_home, to_json
 from ...registry.runs import Run, all_runs, claim
@@ -28,7 +28,7 @@ def gc(*, cache: bool = False, dry_run: bool = False) -> dict[str, Any]:
             except UsageError:
                 live.append(run.name)
                 continue
-            for stored in surplus(home, run, keep=1) if run.status == "done" else []:
+            for stored in prunable(home, run, keep=1) if run.status == "done" else []:
                 removed.append({"path": str(stored.path), "bytes": stored.bytes, "why": f"an old {stored.kind}"})
                 if not dry_run:
                     delete_stored(home, stored)
@@ -42,7 +42,7 @@ def gc(*, cache: bool = False, dry_run: bool = False) -> dict[str, Any]:
 
 
 def _strays(home: Home, run: Run) -> Iterator[Path]:
-    """Only what grpoctl itself names: a user's own files in a run's folder stay."""
+    """Unindexed files with names that grpoctl gives. A user's own files in a run's folder stay."""
     indexed = {stored.path for stored in stored_files(home, run.name)}
     folder = home.folder(run.name)
     for path in sorted([*folder.glob("*"), *folder.glob("*/*")]):
@@ -51,7 +51,7 @@ def _strays(home: Home, run: Run) -> Iterator[Path]:
 
 
 def _unused_rows(home: Home) -> list[Path]:
-    """They were stored for a command that was then refused."""
+    """Files of rows that no run names: they were stored for a command that was then refused."""
     named = to_json([run.settings for run in all_runs(home)])
     return [path for path in sorted(home.rows.glob("*")) if ROWS.fullmatch(path.name) and path.name not in named]
 

@@ -16,7 +16,7 @@ from ...core.errors import RunError, UsageError
 from ...core.settings import Settings
 from ...registry.home import home_path, open_home
 from ...sandbox.choose import open_sandbox, remove_leftovers
-from ...session.origins.provenance import LIBRARIES
+from ...session.origins.provenance import LIBRARIES, installed_version
 from ...session.settings.configuration import Asked, configure
 
 OPTIONAL = ("accelerate", "huggingface_hub", "vllm", "unsloth", "ray")
@@ -30,7 +30,7 @@ Finding = tuple[str, str]
 def doctor(
     settings: Mapping[str, Any] | None = None, *, recipe: str | None = None, config: str | Path | None = None
 ) -> dict[str, Any]:
-    """`checks` lists what was found, and `passed` says that none is a problem. `memory` is for `train` as asked."""
+    """Audit the machine. `passed` says that none of the `checks` is a problem. `memory` is for `train` as asked."""
     with open_home(create=True) as home:
         chosen, _ = configure(home, "train", Asked(settings or {}, recipe, config))
     memory: dict[str, Any] = {}
@@ -66,15 +66,8 @@ def _device() -> Finding:
     return "ok", f"No GPU; {host}"
 
 
-def _installed(name: str) -> str | None:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None
-
-
 def _versions() -> Finding:
-    present = {name: version for name in (*LIBRARIES, *OPTIONAL) if (version := _installed(name))}
+    present = {name: version for name in (*LIBRARIES, *OPTIONAL) if (version := installed_version(name))}
     if conflicts := list(_conflicts(present)):
         return "problem", "; ".join(conflicts)
     return "ok", ", ".join(f"{name} {version}" for name, version in present.items())
@@ -85,7 +78,8 @@ def _conflicts(present: Mapping[str, str]) -> Iterator[str]:
         for need in map(Requirement, metadata.requires(name) or []):
             if need.marker and not need.marker.evaluate({"extra": ""}):
                 continue
-            if (version := _installed(need.name)) is None or not need.specifier.contains(version, prereleases=True):
+            version = installed_version(need.name)
+            if version is None or not need.specifier.contains(version, prereleases=True):
                 yield f"{name} needs {need.name}{need.specifier}, and {version or 'none'} is installed"
 
 

@@ -25,7 +25,7 @@ TRUNCATION = ("top_p", "top_k", "min_p")
 
 @dataclass(frozen=True)
 class Code:
-    """A user's code is told by its hash, wherever it lies. What is installed has none, and is told by its name."""
+    """Identifies code: a user's by its hash, wherever it lies, and what is installed by its name."""
 
     identity: str
     shown: str = field(compare=False)
@@ -68,7 +68,7 @@ def success_rule(run: Run) -> str:
 
 
 def sampling_conditions(run: Run) -> Conditions:
-    """Of a `collect`, or of any other run's evaluation. What cannot matter, as top-p to greedy, is left out."""
+    """How a `collect`, or another run's evaluation, sampled. What cannot matter, as top-p to greedy, is left out."""
     rollout = rollout_of(run)
     keys = ["max_turns", "system", "stop"]
     if rollout["policy"] and not api_model(rollout["policy"]):
@@ -102,12 +102,12 @@ def cut_short(run: Run) -> str | None:
 
 
 def differences(a: Mapping[str, object], b: Mapping[str, object]) -> str:
-    """Empty where they agree on every condition that both have."""
+    """Say which of the conditions that both have differ. Empty where none does."""
     return "; ".join(f"{key} is {a[key]} against {b[key]}" for key in a if key in b and a[key] != b[key])
 
 
 def changed_tasks(a: Iterable[Task], b: Iterable[Task]) -> str:
-    """A task keeps its id when only its reference answer is edited. Empty where no shared task differs."""
+    """Say which shared tasks differ, if any: a task keeps its id when only its reference answer is edited."""
     first, second = ({t.id: content_id(json.loads(to_json(scrubbed(dict(t.data))))) for t in tasks} for tasks in (a, b))
     changed = [name for name in first if second.get(name, first[name]) != first[name]]
     return f"the columns of {len(changed)} task(s) differ, such as {changed[0]}" if changed else ""

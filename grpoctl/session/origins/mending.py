@@ -19,7 +19,8 @@ def with_present_inputs(home: Home, run: Run, present: Mapping[str, str]) -> Run
         log.info(f"Nothing in {run.name} has a score yet, so its episodes are graded with the reward as it is now.")
         for place in episodes.places():  # Also those for which it returned None.
             episodes.grade(episodes.group(*place, as_played=True))
-        return update_run(home, run.name, provenance=run.provenance | {"hashes": stored | _of_rewards(present)})
+        hashes = stored | {name: value for name, value in present.items() if of_a_reward(name)}
+        return update_run(home, run.name, provenance=run.provenance | {"hashes": hashes})
     try:
         refuse_changes(run.name, stored, present)
     except Changed as refusal:
@@ -32,10 +33,6 @@ def with_present_inputs(home: Home, run: Run, present: Mapping[str, str]) -> Run
 
 
 def _has_no_score(home: Home, run: Run) -> bool:
-    """GRPO has acted on a step once it has its metrics, even if every group was dropped."""
+    """Whether no score exists or was acted on. A GRPO step with metrics has acted, even if it dropped every group."""
     scored = list(EpisodeStore(home, run.name).find(Filter(rank="best"), limit=1))
     return not scored and not (run.kind == "train" and read_metrics(home, run.name))
-
-
-def _of_rewards(hashes: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in hashes.items() if of_a_reward(name)}

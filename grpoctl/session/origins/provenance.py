@@ -29,14 +29,16 @@ class Changed(UsageError):
         )
 
 
+def installed_version(name: str) -> str | None:
+    try:
+        return version(name)
+    except PackageNotFoundError:
+        return None
+
+
 def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for library in LIBRARIES:
-        try:
-            found[library] = version(library)
-        except PackageNotFoundError:
-            continue
-    return found
+    found = {"python": platform.python_version()} | {library: installed_version(library) for library in LIBRARIES}
+    return {name: number for name, number in found.items() if number}
 
 
 def input_hashes(settings: Settings, start: Reference) -> dict[str, str]:
@@ -72,7 +74,7 @@ def of_a_reward(hashed: str) -> bool:
 
 
 def _weights_hash(model: str | None) -> str | None:
-    """Of the ends of each file of weights: other training changes those too, and reading all could take minutes."""
+    """Hash the ends of each file of weights: other training changes those too, and reading all could take minutes."""
     if not model or not Path(model).is_dir():
         return None
     hashed = hashlib.sha256()
@@ -85,7 +87,7 @@ def _weights_hash(model: str | None) -> str | None:
 
 
 def refuse_changes(run: str, stored: Mapping[str, Any], present: Mapping[str, Any]) -> None:
-    """A script's globals only warn: one may be a time or a log's name, which could never be put back."""
+    """Raise if an input's hash changed. A script's globals only warn: one may be a time, which cannot be put back."""
     differing = [name for name in stored if stored[name] != present.get(name)]
     if changed := [name for name in differing if not name.startswith(GLOBALS)]:
         raise Changed(run, changed)

@@ -22,7 +22,7 @@ ADAPTER_FOLDER = (*ADAPTER_FILES, TEMPLATE_FILE, *TOKENIZER_FILES)
 
 @dataclass(frozen=True)
 class Reference:
-    """`exact` is a REF that will always mean these weights, and None for the bare base model.
+    """The weights that a REF names. `exact` is a REF that will always mean them, and None for the bare base model.
 
     `folder` holds an adapter, or all weights. `step` is set where it is a checkpoint of `run`, and is 0 for
     the policy that `run` started from.

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpoctl import Message
-from grpoctl.reporting.statistics import paired
+from grpoctl.reporting.differences import paired
 
 
 def play(task, policy):
