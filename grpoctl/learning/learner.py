@@ -1,23 +1,30 @@
-"""The update: from a step's data to new weights, under any objective."""
+"""The update: from a step's data to new weights, under any objective, in micro-batches that fit in memory."""
 
-from collections.abc import Mapping
-from typing import Generic, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from ..core.errors import RunError
+from ..core.progress import log
 from ..core.settings import TrainSettings
 from ..models.policy import Policy
 from ..models.team import Team
 from .batches import DEFAULT_TOKENS as DEFAULT_TOKENS
-from .micro_batcher import MicroBatcher
-from .objectives.base import Advantages, Data, Objective, Result
+from .batches import Cost, E, by_prompt, default_budget, micro_batches, split_among
+from .objectives.base import Advantages, Data, Objective
 from .optimiser import Optimiser
+
+T = TypeVar("T")
+
+OUT_OF_MEMORY = (
+    "The update ran out of memory. Resume with a lower train.micro_batch_tokens, with train.gradient_checkpointing or "
+    "with more processes; or start again with a lower rollout.max_context."
+)
 
 
 class Update(NamedTuple):
-    """A step's metrics and, under GRPO, the advantage of each episode that had one."""
-
     metrics: dict[str, float]
     advantages: Advantages
 
@@ -28,18 +35,18 @@ class Learner(Generic[Data]):
     def __init__(
         self, policy: Policy, objective: Objective[Data], train: TrainSettings, team: Team | None = None
     ) -> None:
-        team = team or Team()
-        assert objective.grouped or team.size == 1, "Only groups are shared out among processes."
-        self.policy, self.objective, self.optimiser = policy, objective, Optimiser(policy, train, team)
-        self.batcher = MicroBatcher(policy, self.optimiser, train, team, objective.temperature, objective.grouped)
+        self.policy, self._network, self.objective, self.team = policy, policy.network, objective, team or Team()
+        assert objective.grouped or self.team.size == 1, "Only groups are shared out among processes."
+        self.optimiser = Optimiser(policy, train, self.team)
+        self._budget, self._checkpointing = train.micro_batch_tokens, train.gradient_checkpointing
+        if self._checkpointing:
+            policy.enable_gradient_checkpointing()
 
     def update(self, data: Data, learning_rate: float, seed: int = 0) -> Update:
+        """Take an optimiser step for each mini-batch that the objective makes of `data`."""
         torch.manual_seed(seed)  # For LoRA dropout.
-        plan = self.objective.plan(data, self.batcher)
-        results = []
-        for examples in plan.mini_batches:
-            loss = self.batcher.backward(examples, plan.loss)
-            results.append(Result(loss, self.optimiser.step(learning_rate)))
+        plan = self.objective.plan(data, self)
+        results = [(self.backward(batch, plan.loss), self.optimiser.step(learning_rate)) for batch in plan.mini_batches]
         return Update(plan.metrics(results), plan.advantages)
 
     def state(self) -> dict[str, Tensor]:
@@ -47,4 +54,74 @@ class Learner(Generic[Data]):
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         self.optimiser.restore(tensors)
-        self.objective.restore(tensors)
+        for name, tensor in self.objective.state().items():
+            tensor.copy_(tensors[name])
+
+    def own_share(self, examples: list[E]) -> list[E]:
+        """The examples that fall to this process."""
+        if self.team.size == 1:
+            return examples
+        own = set(split_among(examples, self.team.size, self._network.shares_prefixes)[self.team.rank])
+        return [example for example in examples if example in own]
+
+    def logprobs(self, examples: Sequence[E]) -> dict[E, Tensor]:
+        """Each example's log-probs [tokens], without gradients."""
+        with torch.no_grad():
+            return dict(pair for pairs in self._walk(examples, _by_example) for pair in pairs)
+
+    def reference_logprobs(self, examples: Sequence[E]) -> dict[E, Tensor]:
+        with self.policy.reference():
+            return self.logprobs(examples)
+
+    def backward(self, examples: Sequence[E], loss: Callable[[E, Tensor], Tensor]) -> float:
+        """Add the gradient of the examples' summed `loss` to the parameters, and give that sum over all processes."""
+
+        def visit(part: list[E], logprobs: Tensor) -> float:
+            total = torch.stack([loss(*pair) for pair in _by_example(part, logprobs)]).sum() if part else logprobs
+            self.optimiser.backward(total)
+            return total.item()
+
+        with self.policy.training():
+            return sum(self.team.gather(sum(self._walk(examples, visit))))
+
+    def _walk(self, examples: Sequence[E], visit: Callable[[list[E], Tensor], T]) -> list[T]:
+        """Visit each micro-batch with its log-probs. If memory runs out, start again in a way that needs less."""
+        while True:
+            parts, results = self._micro_batches(examples), []
+            try:
+                for prompt, run in by_prompt(parts) if self.objective.grouped else [((), parts)]:
+                    with self._network.holding(prompt):
+                        results += [visit(part, self._forward(part)) for part in run]
+                return results
+            except torch.OutOfMemoryError:
+                pass  # Outside this block the traceback, and the tensors that it holds, are freed.
+            self.optimiser.forget_gradient()
+            self._use_less_memory(parts)
+
+    def _micro_batches(self, examples: Sequence[E]) -> list[list[E]]:
+        longest = max((len(ids) for example in examples for ids, _ in example.rows), default=0)
+        budget = self._budget or default_budget(self._network.device.type, longest if self.objective.grouped else 0)
+        parts = micro_batches(examples, budget, self._network.shares_prefixes)
+        if self._network.sharded:  # Every process takes part in every pass.
+            parts += [[]] * (max(self.team.gather(len(parts))) - len(parts))
+        return parts
+
+    def _forward(self, part: Sequence[E]) -> Tensor:
+        rows = [row for example in part for row in example.rows]
+        return self._network.logprobs(rows, self.objective.temperature) if part else self._network.idle()
+
+    def _use_less_memory(self, parts: list[list[E]]) -> None:
+        costs = [Cost(self._network.shares_prefixes).add(part) for part in parts if len(part) > 1]
+        if self._network.sharded or (self._checkpointing and not costs):
+            raise RunError(OUT_OF_MEMORY)
+        if costs:
+            self._budget = max(1, max(costs) // 2)
+            log.warning(f"Out of memory. Going on with micro-batches of {self._budget} tokens.")
+        else:
+            self._checkpointing = True
+            self.policy.enable_gradient_checkpointing()
+            log.warning("Out of memory on a single episode. Going on with gradient checkpointing.")
+
+
+def _by_example(part: list[E], logprobs: Tensor) -> list[tuple[E, Tensor]]:
+    return list(zip(part, logprobs.split([example.tokens for example in part]), strict=True)) if part else []

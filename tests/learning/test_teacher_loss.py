@@ -16,7 +16,7 @@ def member(reward, reply, teacher=False):
 def gradient(policy, group, beta=0.0):
     learner = make_learner(policy, scale_rewards="none")
     batch = batch_of(learner, [group], beta)
-    learner.batcher.backward([sample for sample in batch.samples if sample.teacher], batch.loss)
+    learner.backward([sample for sample in batch.samples if sample.teacher], batch.loss)
     return take_gradient(policy.trainable)
 
 

@@ -7,14 +7,17 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import torch
 from warm_starts import PAIRS, ROWS, TWO_TURNS, gap, save_rows, weights
 
 import grpoctl
+from grpoctl.core.settings import WarmStartSettings
 
 KINDS = ["sft", "dpo"]
+DPO_LOSSES = get_args(WarmStartSettings.model_fields["dpo_loss_type"].annotation)
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +60,7 @@ def stock_trl(kind, model, adapter, loss_type):
     return get_peft_model_state_dict(policy), trainer.state.log_history[:3]
 
 
-@pytest.mark.parametrize(("kind", "loss_type"), [("sft", "sigmoid"), ("dpo", "sigmoid"), ("dpo", "ipo")])
+@pytest.mark.parametrize(("kind", "loss_type"), [("sft", "sigmoid"), *(("dpo", name) for name in DPO_LOSSES)])
 @pytest.mark.usefixtures("trl_on_a_cpu")
 def test_training_from_an_adapter_equals_stock_trl(start, tiny_model, kind, loss_type):
     first = start("sft", {"train.learning_rate": 1e-2})
@@ -65,8 +68,11 @@ def test_training_from_an_adapter_equals_stock_trl(start, tiny_model, kind, loss
     ours = start(kind, settings | {"warm_start.dpo_beta": 0.3, "warm_start.dpo_loss_type": loss_type})
     theirs, history = stock_trl(kind, tiny_model, first["adapter"], loss_type)
     assert gap(weights(ours), theirs) < 1e-5 < 1e-3 < gap(weights(ours), weights(first))
-    for name in ("loss", "grad_norm", "learning_rate", *(["rewards/margins"] if kind == "dpo" else [])):
+    rewards = ["rewards/chosen", "rewards/rejected", "rewards/margins"] if kind == "dpo" else []
+    for name in ("loss", "grad_norm", "learning_rate", *rewards):
         assert series(ours, name) == pytest.approx([float(row[name]) for row in history], rel=1e-3, abs=1e-5)
+    if kind == "dpo":  # In the first step the sides tie, and rounding decides.
+        assert series(ours, "rewards/accuracies")[1:] == [float(row["rewards/accuracies"]) for row in history[1:]]
 
 
 KILLED = """

@@ -126,12 +126,12 @@ def update(learner, groups, learning_rate, beta, off_policy=False):
 
 
 def batch_of(learner, groups, beta=0.0, off_policy=False):
-    return GrpoBatch(learner.objective, GrpoData(groups, beta, off_policy), learner.batcher)
+    return GrpoBatch(learner.objective, GrpoData(groups, beta, off_policy), learner)
 
 
 def accumulate(learner, batch):
     """Add the whole batch's gradient to the parameters, and give its loss."""
-    return learner.batcher.backward(batch.needed(batch.samples), batch.loss)
+    return learner.backward(batch.needed(batch.samples), batch.loss)
 
 
 def loss_and_gradient(learner, groups, beta=0.0, off_policy=False):

@@ -1,29 +1,27 @@
 """What the learner asks of an objective."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torch import Tensor
 
 from ..batches import E
-from ..micro_batcher import MicroBatcher
+
+if TYPE_CHECKING:
+    from ..learner import Learner
 
 Data = TypeVar("Data")
 
 Advantages = dict[tuple[int, int], float]
 """By the episode's `group` and `sample`."""
 
-
-class Result(NamedTuple):
-    """Of one optimiser step. `grad_norm` is None if the gradient was not finite, so that the step was skipped."""
-
-    loss: float
-    grad_norm: float | None
+Results = Sequence[tuple[float, float | None]]
+"""Each optimiser step's loss and gradient norm. With no norm it was skipped, since the gradient was not finite."""
 
 
-def single_update_metrics(results: Sequence[Result]) -> dict[str, float]:
+def single_update_metrics(results: Results) -> dict[str, float]:
     [(loss, norm)] = results
     return {"loss": loss, "grad_norm": norm or 0.0, "skipped_updates": int(norm is None)}
 
@@ -38,23 +36,20 @@ class Plan(Generic[E]):
 
     mini_batches: Sequence[Sequence[E]]
     loss: Callable[[E, Tensor], Tensor]
-    metrics: Callable[[Sequence[Result]], dict[str, float]] = single_update_metrics
+    metrics: Callable[[Results], dict[str, float]] = single_update_metrics
     advantages: Advantages = field(default_factory=dict)
 
 
 class Objective(ABC, Generic[Data]):
-    """Turns a step's data into a plan. For `temperature` and `grouped`, see `MicroBatcher`."""
+    """Turns a step's data into a plan."""
 
-    temperature = 1.0
-    grouped = False
+    temperature = 1.0  # Of the log-probs.
+    grouped = False  # Whether examples come in groups that share a prompt.
 
     @abstractmethod
-    def plan(self, data: Data, batcher: MicroBatcher) -> Plan[Any]:
-        """`batcher` gives any log-probs that the loss needs beforehand, such as the reference's."""
+    def plan(self, data: Data, learner: "Learner[Data]") -> Plan[Any]:
+        """Make the plan. `learner` gives any log-probs that the loss needs beforehand, such as the reference's."""
 
     def state(self) -> dict[str, Tensor]:
-        """What a checkpoint must keep besides the optimiser's state."""
+        """The tensors that a checkpoint keeps besides the optimiser's. A resume overwrites them in place."""
         return {}
-
-    def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        return None

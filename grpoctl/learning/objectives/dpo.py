@@ -1,7 +1,6 @@
 """Direct preference optimisation: favour each pair's chosen side over its rejected one."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,42 +8,33 @@ from torch import Tensor
 from ...core.settings import WarmStartSettings
 from .. import losses
 from ..batches import Example, Sides, count_tokens
-from ..micro_batcher import MicroBatcher
-from .base import Objective, Plan, Result, single_update_metrics
-
-
-@dataclass(frozen=True, eq=False)
-class Pair(Example):
-    """Both sides as one example, so that they share a micro-batch. `lengths` are the tokens of each."""
-
-    lengths: list[int]
-
-    def sums(self, logprobs: Tensor) -> Tensor:
-        """[tokens] -> [2]: the log-prob of each side."""
-        return torch.stack([side.sum() for side in logprobs.split(self.lengths)])
+from ..learner import Learner
+from .base import Objective, Plan, Results, single_update_metrics
 
 
 class Dpo(Objective[Sequence[int]]):
     """The mean loss over pairs. A step's data are indices into `examples`."""
 
     def __init__(self, examples: Sequence[Sides], settings: WarmStartSettings) -> None:
-        self._examples, self._beta, self._loss_type = examples, settings.dpo_beta, settings.dpo_loss_type
+        self._beta, self._loss_type = settings.dpo_beta, settings.dpo_loss_type
+        self._rows = [[*chosen, *rejected] for chosen, rejected in examples]
+        self._lengths = [[count_tokens(side) for side in sides] for sides in examples]
         # The starting policy's log-prob of each pair's sides: computed when first needed, and kept for later epochs.
         self._reference = torch.full((len(examples), 2), torch.nan)
 
-    def plan(self, data: Sequence[int], batcher: MicroBatcher) -> Plan[Pair]:
-        pairs = [self._pair(index) for index in data]
+    def plan(self, data: Sequence[int], learner: Learner[Sequence[int]]) -> Plan[Example]:
+        pairs = [Example(index, self._rows[index]) for index in data]  # Both sides go into one micro-batch.
         if new := [pair for pair in pairs if self._reference[pair.group].isnan().any()]:
-            for pair, logprobs in batcher.reference_logprobs(new).items():
-                self._reference[pair.group] = pair.sums(logprobs).cpu()
-        rewards: dict[Pair, Tensor] = {}
+            for pair, logprobs in learner.reference_logprobs(new).items():
+                self._reference[pair.group] = self._sums(pair, logprobs).cpu()
+        rewards: dict[Example, Tensor] = {}
 
-        def loss(pair: Pair, logprobs: Tensor) -> Tensor:
-            log_ratios = pair.sums(logprobs) - self._reference[pair.group].to(logprobs.device)
+        def loss(pair: Example, logprobs: Tensor) -> Tensor:
+            log_ratios = self._sums(pair, logprobs) - self._reference[pair.group].to(logprobs.device)
             rewards[pair] = self._beta * log_ratios.detach()
-            return losses.dpo_loss(log_ratios, pair.lengths, self._beta, self._loss_type) / len(pairs)
+            return losses.dpo_loss(log_ratios, self._lengths[pair.group], self._beta, self._loss_type) / len(pairs)
 
-        def metrics(results: Sequence[Result]) -> dict[str, float]:
+        def metrics(results: Results) -> dict[str, float]:
             chosen, rejected = torch.stack([*rewards.values()]).T
             return single_update_metrics(results) | {
                 "rewards/chosen": chosen.mean().item(),
@@ -59,9 +49,6 @@ class Dpo(Objective[Sequence[int]]):
         """The reference's log-probs. Computed again in other batches, they would round otherwise."""
         return {"reference": self._reference}
 
-    def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        self._reference = tensors["reference"].clone()
-
-    def _pair(self, index: int) -> Pair:
-        chosen, rejected = self._examples[index]
-        return Pair(index, [*chosen, *rejected], [count_tokens(chosen), count_tokens(rejected)])
+    def _sums(self, pair: Example, logprobs: Tensor) -> Tensor:
+        """[tokens] -> [2]: the log-prob of each side."""
+        return torch.stack([side.sum() for side in logprobs.split(self._lengths[pair.group])])

@@ -14,8 +14,8 @@ from ...core.settings import GrpoSettings, RolloutSettings, TeacherSettings
 from .. import losses
 from ..advantages import advantages
 from ..batches import Example
-from ..micro_batcher import MicroBatcher
-from .base import Advantages, Objective, Plan, Result
+from ..learner import Learner
+from .base import Advantages, Objective, Plan, Results
 
 NOTHING_FINISHED = (
     "No episode of a step finished, so grpo.mask_truncated_completions left nothing to train on. "
@@ -48,32 +48,32 @@ class Grpo(Objective[GrpoData]):
         self.settings, self.teacher_weight, self.temperature = settings, teacher.weight, rollout.temperature
         self.max_length = rollout.max_new_tokens * rollout.max_turns
 
-    def plan(self, data: GrpoData, batcher: MicroBatcher) -> Plan[Sample]:
-        batch = GrpoBatch(self, data, batcher)
+    def plan(self, data: GrpoData, learner: Learner[GrpoData]) -> Plan[Sample]:
+        batch = GrpoBatch(self, data, learner)
         return Plan(batch.mini_batches * self.settings.num_iterations, batch.loss, batch.metrics, batch.advantages)
 
 
 class GrpoBatch:
     """A step's samples, with the log-probs that stay fixed through its updates and what is measured on the way."""
 
-    def __init__(self, objective: Grpo, data: GrpoData, batcher: MicroBatcher) -> None:
-        self._objective, self._settings, self._data, self._team = objective, objective.settings, data, batcher.team
+    def __init__(self, objective: Grpo, data: GrpoData, learner: Learner[GrpoData]) -> None:
+        self._objective, self._settings, self._data, self._team = objective, objective.settings, data, learner.team
         self._per_token: defaultdict[str, list[Tensor]] = defaultdict(list)
-        self.samples, self.advantages = _samples(data.groups, self._settings, batcher.device)
+        self.samples, self.advantages = _samples(data.groups, self._settings, learner.policy.network.device)
         self._groups = len({sample.group for sample in self.samples})
         count, lengths = min(self._settings.mini_batches, self._groups), [sample.tokens for sample in self.samples]
         weights = losses.token_weights(lengths, self._settings.loss_type, objective.max_length, count)
         self._weights = dict(zip(self.samples, weights, strict=True))
         whole = [[sample for sample in self.samples if sample.group % count == index] for index in range(count)]
-        self.mini_batches = [batcher.own_share(self.needed(part)) for part in whole if any(s.tokens for s in part)]
+        self.mini_batches = [learner.own_share(self.needed(part)) for part in whole if any(s.tokens for s in part)]
 
         with_ratios = [[sample for sample in part if not sample.teacher] for part in self.mini_batches]
         in_order = sorted((sample for part in with_ratios for sample in part), key=lambda sample: sample.group)
-        self.reference = batcher.reference_logprobs(in_order) if data.beta else {}
+        self.reference = learner.reference_logprobs(in_order) if data.beta else {}
         if data.off_policy:
             self.old = {sample: sample.sampled for sample in in_order}
         else:  # The first update reads its own from the pass that it makes anyway.
-            self.old = batcher.logprobs([sample for part in with_ratios[1:] for sample in part])
+            self.old = learner.logprobs([sample for part in with_ratios[1:] for sample in part])
 
     def needed(self, samples: Sequence[Sample]) -> list[Sample]:
         """Those that have a gradient. Without a KL term, an advantage of 0 gives exactly none."""
@@ -102,7 +102,7 @@ class GrpoBatch:
             loss = loss + self._data.beta * kl
         return loss
 
-    def metrics(self, results: Sequence[Result]) -> dict[str, float]:
+    def metrics(self, results: Results) -> dict[str, float]:
         """Sum the step up over all processes, and warn of updates that did not happen."""
         applied = [(loss, norm) for loss, norm in results if norm is not None]
         if len(applied) < len(results):

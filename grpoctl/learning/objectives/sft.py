@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from .. import losses
 from ..batches import Example, Sides
-from ..micro_batcher import MicroBatcher
+from ..learner import Learner
 from .base import Objective, Plan
 
 
@@ -14,7 +14,7 @@ class Sft(Objective[Sequence[int]]):
     def __init__(self, examples: Sequence[Sides]) -> None:
         self._rows = [demonstration for (demonstration,) in examples]
 
-    def plan(self, data: Sequence[int], batcher: MicroBatcher) -> Plan[Example]:
+    def plan(self, data: Sequence[int], learner: Learner[Sequence[int]]) -> Plan[Example]:
         examples = [Example(index, self._rows[index]) for index in data]
         tokens = sum(example.tokens for example in examples)
         return Plan([examples], lambda _, logprobs: losses.sft_loss(logprobs).sum() / tokens)

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from grpoctl import Message
 from grpoctl.learning import losses
-from grpoctl.learning.micro_batcher import MicroBatcher
+from grpoctl.learning.learner import Learner
 from grpoctl.learning.objectives.grpo import Grpo
 
 
@@ -40,12 +40,12 @@ def interpreted(monkeypatch):
 
 def test_the_recipe_trains_and_each_of_its_settings_acts(cli, home, row, terse_model, interpreted, monkeypatch):
     groups, first_losses, updates, objectives = [], [], [], []
-    plan, backward = Grpo.plan, MicroBatcher.backward
+    plan, backward = Grpo.plan, Learner.backward
 
-    def watch_plan(self, data, batcher):
+    def watch_plan(self, data, learner):
         objectives.append(self)
         groups.extend(data.groups)
-        return plan(self, data, batcher)
+        return plan(self, data, learner)
 
     def watch_loss(self, *arguments):
         first_losses.append(backward(self, *arguments))
@@ -57,7 +57,7 @@ def test_the_recipe_trains_and_each_of_its_settings_acts(cli, home, row, terse_m
         updates.append((group["lr"], *group["betas"], group["weight_decay"], float(norm)))
 
     monkeypatch.setattr(Grpo, "plan", watch_plan)
-    monkeypatch.setattr(MicroBatcher, "backward", watch_loss)
+    monkeypatch.setattr(Learner, "backward", watch_loss)
     Path("rows.jsonl").write_text(json.dumps(row))
     podman = working_settings("podman")
     sandbox = f"[sandbox]\nkind = 'podman'\nruntime = '{podman.runtime}'\narguments = {podman.arguments}"
