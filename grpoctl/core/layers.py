@@ -82,5 +82,10 @@ def build(layer: Layer) -> Settings:
         raise UsageError(f"{key} cannot be {first['input']!r}: {first['msg'].removeprefix('Input ')}.") from error
 
 
+def parse(stored: Mapping[str, Any]) -> Settings:
+    """Make `Settings` of the tables that the registry keeps for a run."""
+    return build(flatten(stored))
+
+
 def changed(settings: Settings, layer: Layer) -> Settings:
     return build(flatten(settings.model_dump()) | layer)

@@ -11,32 +11,32 @@ from torch import Tensor
 T = TypeVar("T")
 
 # The others wait for the first process while it plays episodes, which can take any time.
-PATIENCE = timedelta(days=7)
+TIMEOUT = timedelta(days=7)
 
 
 class Team:
     def __init__(self) -> None:
-        self.rank, self.size, self._orders = 0, 1, None
+        self.rank, self.size, self._group = 0, 1, None
 
     def join(self) -> None:
         from accelerate import PartialState
 
-        state = PartialState(cpu=not torch.cuda.is_available(), timeout=PATIENCE)
+        state = PartialState(cpu=not torch.cuda.is_available(), timeout=TIMEOUT)
         self.rank, self.size = state.process_index, state.num_processes
-        self._orders = dist.new_group(backend="gloo", timeout=PATIENCE)
+        self._group = dist.new_group(backend="gloo", timeout=TIMEOUT)
 
-    def tell(self, value: Any = None) -> Any:
-        """The first process's value, in all."""
+    def broadcast(self, value: Any = None) -> Any:
+        """Give every process the first one's value."""
         values = [value]
         if self.size > 1:
-            dist.broadcast_object_list(values, 0, self._orders)
+            dist.broadcast_object_list(values, 0, self._group)
         return values[0]
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value, in all."""
+        """Give every process the values of all."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self._orders)
+            dist.all_gather_object(values, value, self._group)
         return values
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:

@@ -1,25 +1,32 @@
 """One pass over some tasks: the work of `collect` and `eval`, and of training's validation and test."""
 
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from ..core.episode import Episode
 from ..core.errors import RunError, UsageError
 from ..core.progress import log
 from ..core.task import Split, Task
-from ..registry.metrics import has_metric
+from ..registry.episodes import EpisodeStore
+from ..reporting.differences import paired
 from ..reporting.slices import sliced_figures
-from ..reporting.statistics import Tally
+from ..reporting.statistics import Tally, paired_means
 from ..rollout.passes import Group
 from ..session.data.picking import pick
 from ..session.origins.seen import seen_at_start
+from ..session.rollouts import Rollouts
+from ..session.run_log import RunLog
 from ..session.session import Result, Session
+from ..session.successes import Successes
+
+Groups = Iterable[Sequence[Episode]]
 
 
 @dataclass(frozen=True)
-class Lineup(Sequence[Group]):
+class TaskGroups(Sequence[Group]):
     """A group for each task, made when it is asked for."""
 
     tasks: Sequence[Task]
@@ -33,45 +40,56 @@ class Lineup(Sequence[Group]):
 
 
 def run_collect(session: Session) -> Result:
-    settings = session.settings.rollout
+    run_log, environment, _, rollouts = session
+    settings = run_log.settings.rollout
     split = settings.split or "train"
-    tasks = _picked(session, split, settings.max_tasks)
-    session.episodes.reopen_errors(0, split)
-    groups = session.play(Lineup(tasks, settings.num_generations), 0, split, settings.temperature, "Collecting")
-    return _finish(session, split, _figures(session, tasks, 0, split, groups))
+    tasks = _playable(rollouts, split, pick(environment.tasks(split), settings, settings.max_tasks))
+    run_log.episodes.reopen_errors(0, split)
+    groups = rollouts.play(TaskGroups(tasks, settings.num_generations), 0, split, settings.temperature, "Collecting")
+    figures = _figures(rollouts.successes, tasks, groups, partial(run_log.episodes.by_task, split, 0))
+    run_log.record(0, as_metrics(figures), replace=True)
+    return {"split": split, **figures}
 
 
 def run_eval(session: Session) -> Result:
-    settings = session.settings
+    run_log, environment, _, rollouts = session
+    settings = run_log.settings
     split = settings.rollout.split or "test"
     limits = {"train": settings.rollout.max_tasks, "val": settings.eval.val_tasks, "test": settings.eval.test_tasks}
-    tasks = _picked(session, split, limits[split])
-    seen = len(seen_at_start(session, tasks))
-    if seen:
+    tasks = _playable(rollouts, split, pick(environment.tasks(split), settings.rollout, limits[split]))
+    if seen := len(seen_at_start(run_log, environment, tasks)):
         log.warning(f"{seen} of these {len(tasks)} tasks were seen in training.")
-    return _finish(session, split, evaluate(session, tasks, 0, split, "Evaluating") | {"seen_in_training": seen})
+    figures = evaluate(run_log, rollouts, tasks, 0, split, "Evaluating")
+    run_log.record(0, as_metrics(figures), replace=True)
+    return {"split": split, **figures, "seen_in_training": seen}
 
 
-def evaluate(session: Session, tasks: Sequence[Task], step: int, split: Split, stage: str) -> Result:
+def evaluate(run_log: RunLog, rollouts: Rollouts, tasks: Sequence[Task], step: int, split: Split, stage: str) -> Result:
     """Play the tasks with the `eval` settings, and give their figures."""
-    settings = session.settings.eval
+    settings, stored = run_log.settings.eval, partial(run_log.episodes.by_task, split, step)
     size = settings.num_generations
-    if not (split == "val" and has_metric(session.home, session.run.name, step, "val/reward")):  # Else it was acted on.
-        session.episodes.reopen_errors(step, split)
-    groups = session.play(Lineup(tasks, size * settings.passes), step, split, settings.temperature, stage)
+    if not (split == "val" and run_log.has(step, "val/reward")):  # Else it was acted on.
+        run_log.episodes.reopen_errors(step, split)
+    groups = rollouts.play(TaskGroups(tasks, size * settings.passes), step, split, settings.temperature, stage)
     if settings.passes == 1:
-        return _figures(session, tasks, step, split, groups)
-    if not settings.temperature and not session.settings.rollout.policy:
+        return _figures(rollouts.successes, tasks, groups, stored)
+    if not settings.temperature and not run_log.settings.rollout.policy:
         log.warning("Greedy passes are all alike. For their spread to mean something, --set eval.temperature above 0.")
     passes = [Tally() for _ in range(settings.passes)]
-    figures = _figures(session, tasks, step, split, _dealt(groups, passes, size))
+    figures = _figures(rollouts.successes, tasks, _tallied(groups, passes, size), stored)
     means = [tally.summary().mean_reward for tally in passes]
     known = [mean for mean in means if mean is not None]
     return figures | {"pass_means": means, "pass_spread": statistics.stdev(known) if known[1:] else None}
 
 
-def figures_of(tasks: Sequence[Task], played: Iterable[Sequence[Episode]]) -> Result:
-    """A pass can be far larger than memory, so its episodes are added up as they come."""
+def difference_on_test(store: EpisodeStore, step: int) -> Result | None:
+    """Pair the test episodes of `step` with those of the start, and give the difference in reward."""
+    before, after = paired_means(store.read(0, "test"), store.read(step, "test"), "reward")
+    return asdict(paired(before, after)) if before.keys() & after.keys() else None
+
+
+def figures_of(tasks: Sequence[Task], played: Groups) -> Result:
+    """Add up a pass's episodes as they come, since it can be far larger than memory."""
     figures = sliced_figures(tasks, played)
     if not figures["scored"]:
         raise RunError(
@@ -94,28 +112,21 @@ def as_metrics(figures: Result, prefix: str = "") -> dict[str, float]:
     return {prefix + name: value for name, value in named.items() if value is not None}
 
 
-def _figures(
-    session: Session, tasks: Sequence[Task], step: int, split: Split, playing: Iterable[list[Episode]]
-) -> Result:
-    withdrawn, figures = session.successes.withdrawn, figures_of(tasks, playing)
-    stale = session.successes.withdrawn != withdrawn
-    return figures_of(tasks, session.episodes.by_task(split, step)) if stale else figures
+def _figures(successes: Successes, tasks: Sequence[Task], playing: Groups, stored: Callable[[], Groups]) -> Result:
+    """Add up groups as they are played, and again from the registry if their successes were withdrawn meanwhile."""
+    withdrawn, figures = successes.withdrawn, figures_of(tasks, playing)
+    return figures if successes.withdrawn == withdrawn else figures_of(tasks, stored())
 
 
-def _picked(session: Session, split: Split, limit: int | None) -> list[Task]:
-    tasks = session.playable(split, pick(session.world.tasks(split), session.settings.rollout, limit))
+def _playable(rollouts: Rollouts, split: Split, tasks: list[Task]) -> list[Task]:
+    tasks = rollouts.playable(split, tasks)
     if not tasks:
         raise UsageError(f"There are no {split} tasks to play. Try another --split.")
     return tasks
 
 
-def _dealt(groups: Iterable[list[Episode]], passes: Sequence[Tally], size: int) -> Iterator[list[Episode]]:
+def _tallied(groups: Groups, passes: Sequence[Tally], size: int) -> Groups:
     for group in groups:
         for index, tally in enumerate(passes):
             tally.add(group[index * size : (index + 1) * size])
         yield group
-
-
-def _finish(session: Session, split: Split, figures: Result) -> Result:
-    session.record(0, as_metrics(figures), replace=True)
-    return {"split": split, **figures}

@@ -5,19 +5,22 @@ from dataclasses import asdict, replace
 from itertools import groupby
 
 from ..core.episode import Episode
-from ..core.errors import RunError, UsageError
+from ..core.errors import UsageError
+from ..core.layers import parse
 from ..core.task import SPLITS, Split
 from ..learning.advantages import group_has_signal
 from ..registry.episodes import EpisodeStore
 from ..registry.home import Home
 from ..registry.runs import TRAINING_KINDS, Run, get_run
-from ..reporting.differences import paired
-from ..reporting.statistics import Tally, paired_means
-from ..rollout.passes import Pass
+from ..reporting.statistics import Tally
+from ..rollout.passes import Grading, Pass
 from ..session.origins.references import played_in
-from ..session.session import HOPELESS_AFTER, Result, Session
+from ..session.rollouts import HOPELESS_AFTER, ScoreCount
+from ..session.run_log import RunLog
+from ..session.session import Result, Session
 from ..session.success_names import check_success_name
-from .evaluation import as_metrics, figures_of
+from ..session.successes import Successes
+from .evaluation import as_metrics, difference_on_test, figures_of
 
 
 def check_source(home: Home, source: Run) -> None:
@@ -28,28 +31,29 @@ def check_source(home: Home, source: Run) -> None:
 
 
 def run_rescore(session: Session) -> Result:
-    source = get_run(session.home, session.run.parent or "")
-    check_source(session.home, source)
-    stored = EpisodeStore(session.home, source.name)
-    session.pin(f"the episodes of {source.name}", [stored.count(), source.result])
-    session.world.require_reward()
-    session.world.playable([task for split in SPLITS for task in stored.tasks(split)], None, stored=True)
-    rescorer = Rescorer(session, source)
-    check_success_name(session.settings, rescorer.samples())
+    run_log, environment, _, rollouts = session
+    home, source = run_log.home, get_run(run_log.home, run_log.run.parent or "")
+    check_source(home, source)
+    stored = EpisodeStore(home, source.name)
+    run_log.pin(f"the episodes of {source.name}", [stored.count(), source.result])
+    environment.require_reward()
+    environment.playable([task for split in SPLITS for task in stored.tasks(split)], None, stored=True)
+    steps_per_epoch = played_in(home, source).provenance.get("steps_per_epoch")
+    grading = environment.grading(run_log.settings.train.steps, steps_per_epoch)
+    rescorer = Rescorer(run_log, rollouts.successes, grading, source)
+    check_success_name(run_log.settings, rescorer.samples())
     for (step, split), places in groupby(stored.places(), lambda place: place[:2]):
         rescorer.grade_pass(step, split, [index for _, _, index in places])
-    rescorer.require_a_score()
-    return {"source": source.name, **_result(session, source)}
+    rescorer.count.require_a_score()
+    return {"source": source.name, **_result(run_log.episodes, source)}
 
 
 class Rescorer:
-    def __init__(self, session: Session, source: Run) -> None:
-        self._session, self._source = session, source
-        self._stored = EpisodeStore(session.home, source.name)
-        self._grading = session.grading(played_in(session.home, source))
-        self._total, self._done, self._scored, self._failure = self._stored.count(), 0, 0, ""
-        self._failed_in_play = 0
-        session.report("Rescoring", 0, self._total)
+    def __init__(self, run_log: RunLog, successes: Successes, grading: Grading, source: Run) -> None:
+        self._run_log, self._successes, self._grading, self._source = run_log, successes, grading, source
+        self._stored = EpisodeStore(run_log.home, source.name)
+        self._from_run = parse(source.settings).train.from_run if source.kind == "train" else None
+        self.count, self._failed_in_play = ScoreCount(run_log, "Rescoring", self._stored.count()), 0
 
     def samples(self) -> Iterator[Episode]:
         """One group graded anew and not stored, then every episode as it was played."""
@@ -60,16 +64,18 @@ class Rescorer:
             yield from self._as_played(*place)
 
     def grade_pass(self, step: int, split: Split, indices: Sequence[int]) -> None:
-        session, tally, with_signal = self._session, Tally(), 0
-        session.episodes.reopen_errors(step, split)
-        withdrawn = session.successes.withdrawn
-        graded = Pass(session.episodes, step, split, self._grading).grade(self._copies(step, split, indices))
-        for group in session.successes.settled(graded):
+        run_log, tally, with_signal = self._run_log, Tally(), 0
+        run_log.episodes.reopen_errors(step, split)
+        withdrawn = self._successes.withdrawn
+        graded = Pass(run_log.episodes, step, split, self._grading).grade(self._copies(step, split, indices))
+        for group in self._successes.settled(graded):
             tally.add([episode for episode in group if not episode.teacher])
             with_signal += group_has_signal(group)
-            self._watch(group)
-        if session.successes.withdrawn != withdrawn:
-            tally = Tally(session.episodes.by_task(split, step))
+            self.count.add(group, with_teacher=True)
+            if self.count.done - self._failed_in_play >= HOPELESS_AFTER:
+                self.count.require_a_score()
+        if self._successes.withdrawn != withdrawn:
+            tally = Tally(run_log.episodes.by_task(split, step))
         training = self._source.played_as in TRAINING_KINDS
         figures = asdict(tally.summary())
         metrics = (
@@ -77,26 +83,11 @@ class Rescorer:
         )
         if training and split == "train":
             metrics |= {"groups": len(indices), "groups_with_signal": with_signal}
-        session.record(step, metrics, replace=True)
-
-    def require_a_score(self) -> None:
-        if self._failure and not self._scored:
-            raise RunError(
-                f"None of {self._done} episodes could be scored: {self._failure.strip().splitlines()[-1]}\n"
-                f"For the traceback: grpoctl show {self._session.run.name} --errors"
-            )
-
-    def _watch(self, group: Sequence[Episode]) -> None:
-        self._done += len(group)
-        self._scored += sum(episode.reward is not None for episode in group)
-        self._failure = next((episode.error for episode in group if episode.error), self._failure)
-        self._session.report("Rescoring", self._done, self._total)
-        if self._done - self._failed_in_play >= HOPELESS_AFTER:
-            self.require_a_score()
+        run_log.record(step, metrics, replace=True)
 
     def _copies(self, step: int, split: Split, indices: Sequence[int]) -> Iterator[list[Episode]]:
-        """What the run has already is left as it is, so a resume grades only the rest."""
-        ours, awaits_grade = self._session.episodes, bool(self._grading.functions or self._grading.judge)
+        """Copy the source's groups. What the run has already is left as it is, so a resume grades only the rest."""
+        ours, awaits_grade = self._run_log.episodes, bool(self._grading.functions or self._grading.judge)
         for index in indices:
             played = self._as_played(step, split, index)
             self._failed_in_play += sum(episode.outcome == "error" for episode in played)
@@ -104,11 +95,11 @@ class Rescorer:
             yield ours.group(step, split, index)
 
     def _as_played(self, step: int, split: Split, index: int) -> list[Episode]:
-        """`train --from-run` stored its first groups with their grades, so those come from the run that played them."""
-        members, origin = self._stored.group(step, split, index, as_played=True), self._source.settings["train"]
-        if self._source.kind != "train" or not origin["from_run"] or split != "train":
+        """Read a group without grades. `train --from-run` stored its first ones graded: they come from `collect`."""
+        members = self._stored.group(step, split, index, as_played=True)
+        if not self._from_run or split != "train":
             return members
-        collected = EpisodeStore(self._session.home, origin["from_run"])
+        collected = EpisodeStore(self._run_log.home, self._from_run)
         twins = collected.read(task_id=members[0].task.id)
         if [twin.messages for twin in twins] != [member.messages for member in members]:
             return members
@@ -116,16 +107,14 @@ class Rescorer:
         return [replace(episode, step=step, split=split, group=index) for episode in played]
 
 
-def _result(session: Session, source: Run) -> Result:
-    """Of a training run: the figures of all its training episodes, and its final test."""
-    store, earlier = session.episodes, source.result or {}
+def _result(store: EpisodeStore, source: Run) -> Result:
+    """Give the figures. For a training run, those of all its training episodes, and its final test."""
+    earlier = source.result or {}
     split = "train" if source.played_as in TRAINING_KINDS else store.places()[0][1]
     tasks = store.tasks(split)
     result = {"split": split, **figures_of(tasks, store.by_task(split))} if tasks else {}
     if "test" in earlier:
         steps, tasks = {"start": 0, "test": earlier["checkpoint"]}, store.tasks("test")
         result |= {name: figures_of(tasks, store.by_task("test", step)) for name, step in steps.items()}
-        before, after = paired_means(store.read(0, "test"), store.read(steps["test"], "test"), "reward")
-        difference = asdict(paired(before, after)) if before.keys() & after.keys() else None
-        result |= {"checkpoint": earlier["checkpoint"], "difference": difference}
+        result |= {"checkpoint": earlier["checkpoint"], "difference": difference_on_test(store, steps["test"])}
     return result

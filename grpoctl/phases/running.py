@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core.errors import UsageError
-from ..core.layers import build, flatten, within, without
+from ..core.layers import changed, flatten, parse, within, without
 from ..core.progress import OnProgress, log
+from ..core.settings import Settings
 from ..registry.episodes import EpisodeStore
 from ..registry.files import stored_files
 from ..registry.home import Home
@@ -25,7 +26,7 @@ from .rescoring import check_source, run_rescore
 
 
 def _train(session: Session) -> Result:
-    from .training.loop import run_training  # It brings in torch.
+    from .training.grpo import run_training  # It brings in torch.
 
     return run_training(session)
 
@@ -52,12 +53,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 
 def start(home: Home, kind: str, name: str | None, asked: Asked, on_progress: OnProgress | None) -> Result:
     resolved, reference = configure(home, kind, asked, DEFAULTS.get(kind))
-    return with_full_paths(home, begin(home, kind, name, resolved, reference, _work, on_progress))
-
-
-def _work(session: Session) -> Result:
-    with session.trackers:
-        return WORK[session.run.kind](session)
+    return with_full_paths(home, begin(home, kind, name, resolved, reference, WORK[kind], on_progress))
 
 
 def rescore(
@@ -76,7 +72,9 @@ def rescore(
         log.warning(f"{stopped} did not finish, so these are only its quickest episodes, which are no fair sample.")
         provenance["cut_short"] = stopped
     step = (source.result or {}).get("checkpoint") if source.kind in TRAINING_KINDS else None
-    return begin(home, "rescore", name, resolved, Reference(run=source, step=step), _work, on_progress, **provenance)
+    return begin(
+        home, "rescore", name, resolved, Reference(run=source, step=step), run_rescore, on_progress, **provenance
+    )
 
 
 def resume(
@@ -85,18 +83,18 @@ def resume(
     stored = get_run(home, run)
     if steps is not None and stored.kind not in TRAINING_KINDS:
         raise UsageError(f"--steps extends training, and {run} is a {stored.kind} run.")
-    before, asked = build(flatten(stored.settings)), flatten(settings)
+    before, asked = parse(stored.settings), flatten(settings)
     secrets = given_again(before, asked)
     machinery = moved(before, without(asked, *secrets))
-    if steps in (None, stored.settings["train"]["steps"]) and _owes_nothing(home, stored):
+    if steps in (None, before.train.steps) and _owes_nothing(home, stored):
         log.info(f"{run} is done.")
         return with_full_paths(home, stored.result or {})
 
     def amend(claimed: Run) -> Run:
-        layer = flatten(_extended(home, claimed, steps).settings) | within(flatten(machinery.model_dump()), *MOVABLE)
-        return update_run(home, run, settings=build(layer | secrets).model_dump())
+        layer = within(flatten(machinery.model_dump()), *MOVABLE) | secrets
+        return update_run(home, run, settings=changed(_extended(home, claimed, steps), layer).model_dump())
 
-    return with_full_paths(home, carry_on(home, run, _work, on_progress, amend))
+    return with_full_paths(home, carry_on(home, run, WORK[stored.kind], on_progress, amend))
 
 
 def _owes_nothing(home: Home, run: Run) -> bool:
@@ -106,16 +104,17 @@ def _owes_nothing(home: Home, run: Run) -> bool:
     return run.status == "done" and bool(result) and intact and not errors
 
 
-def _extended(home: Home, run: Run, steps: int | None) -> Run:
-    train = run.settings["train"]
-    if steps is None or (steps == train["steps"] and not train["num_train_epochs"]):
-        return run
-    if steps < train["steps"] and not train["num_train_epochs"]:
-        raise UsageError(f"{run.name} has {train['steps']} steps. --steps is the new total, and can only be more.")
+def _extended(home: Home, run: Run, steps: int | None) -> Settings:
+    """Store the run's new length, with how far it came under the old one, and give its settings."""
+    settings = parse(run.settings)
+    train = settings.train
+    if steps is None or (steps == train.steps and not train.num_train_epochs):
+        return settings
+    if steps < train.steps and not train.num_train_epochs:
+        raise UsageError(f"{run.name} has {train.steps} steps. --steps is the new total, and can only be more.")
     updated = [step for step, _ in read_metrics(home, run.name).get("loss", [])]  # A warm start's steps play nothing.
     taken = max([EpisodeStore(home, run.name).last_step(), *updated])
-    horizons = [*run.provenance.get("horizons", []), [taken, train["steps"]]]
-    settings = run.settings | {"train": train | {"steps": steps, "num_train_epochs": None}}
-    return update_run(
-        home, run.name, settings=settings, provenance=run.provenance | {"horizons": horizons}, result=None
-    )
+    provenance = run.provenance | {"horizons": [*run.provenance.get("horizons", []), [taken, train.steps]]}
+    settings = changed(settings, {"train.steps": steps, "train.num_train_epochs": None})
+    update_run(home, run.name, settings=settings.model_dump(), provenance=provenance, result=None)
+    return settings

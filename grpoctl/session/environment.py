@@ -5,7 +5,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,18 +18,22 @@ from ..inputs.code.plugins import find_env, instantiate
 from ..inputs.data.chats import refuse_markup
 from ..inputs.data.columns import at
 from ..inputs.data.tasks import numbered
+from ..registry.home import Home
+from ..registry.verdicts import Verdicts
 from ..rollout.grading.functions import RewardFunctions
 from ..rollout.grading.judge import Judge
+from ..rollout.passes import Grading
 from ..rollout.ray_envs import remote_envs
 from ..rollout.tools import with_tools
 from ..sandbox.choose import remove_leftovers
 from .data.layouts import announce
+from .settings.remote import open_judge
 
 if TYPE_CHECKING:
     from ..rollout.chat import Chat
 
 
-class World:
+class Environment:
     def __init__(
         self, settings: Settings, context: Context, rewards: RewardFunctions | None, judge: Judge | None
     ) -> None:
@@ -37,7 +41,7 @@ class World:
         self.rewards, self.judge = rewards, judge
         self._name, self._system = settings.env.name, settings.rollout.system
         self._tasks: dict[Split, list[Task]] = {}
-        self._data = settings.data
+        self._data, self._retries = settings.data, settings.rollout.retries
         self.originals: dict[str, str] = {}  # The id that the environment gave each task, which repeats share.
         _check_arguments(self.env_class, settings.env.args)
         self._make_here = partial(instantiate, self.env_class, settings.env.args, context)
@@ -47,17 +51,18 @@ class World:
         if not (self.env_class.rewarded or self.rewards or self.judge):
             raise UsageError(f"{self._name} has no reward of its own. Add --reward NAME or --reward FILE.py:FUNCTION.")
 
-    @cached_property
-    def columns(self) -> dict[str, Any]:
-        """What became of the columns of each file of tasks. Asking also says it."""
+    def grading(self, max_steps: int = 0, steps_per_epoch: float | None = None) -> Grading:
+        return Grading(self.rewards, self._retries, max_steps, self.judge, steps_per_epoch)
+
+    def announce_columns(self) -> dict[str, Any]:
+        """Say, and give, what became of the columns of each file of tasks."""
         data = self._data
         paths = filter(None, (data.path, data.eval_path) if self.env_class.reads_columns else ())
         return {path: announce(path, data, "tasks") for path in paths}
 
     def tasks(self, split: Split) -> list[Task]:
         if split not in self._tasks:
-            _ = self.columns
-            with self._asking() as env:
+            with self._idle_env() as env:
                 tasks = list(env.tasks(split))
             if strays := [task for task in tasks if not (isinstance(task, Task) and isinstance(task.id, str))]:
                 raise UsageError(f"tasks() must give grpoctl.Task objects with string ids, not {strays[0]!r:.100}.")
@@ -70,7 +75,7 @@ class World:
 
     def prompts(self, tasks: Sequence[Task]) -> list[list[Message] | None]:
         """Each task's prompt, where the environment can tell it without a reset."""
-        with self._asking() as env:
+        with self._idle_env() as env:
             prompts = (p and with_system(list(map(Message.of, p)), self._system) for p in map(env.prompt, tasks))
             return [prompt and with_tools(prompt, env.tools) for prompt in prompts]
 
@@ -105,7 +110,7 @@ class World:
         return [*tasks, *(task for split in SPLITS for task in self.tasks(split) if str(task.source).startswith(file))]
 
     @contextmanager
-    def _asking(self) -> Iterator[Env]:
+    def _idle_env(self) -> Iterator[Env]:
         """An environment that plays no episode. What it raises here is bad input, not a failed episode."""
         try:
             env = self._make_here()
@@ -122,18 +127,20 @@ class World:
 
 
 @contextmanager
-def open_world(settings: Settings, owner: str, cache: Path, judge: Judge | None = None) -> Iterator[World]:
-    """Whatever sandboxes `owner` has left, now or in a killed process, are removed before and after."""
+def open_environment(settings: Settings, owner: str, home: Home) -> Iterator[Environment]:
+    """Open it with its rewards and judge. Sandboxes that `owner` left, even when killed, go before and after."""
     context = Context(
-        owner, cache, settings.rollout.max_turns, settings.data.use_splits, settings.data, settings.sandbox
+        owner, home.cache, settings.rollout.max_turns, settings.data.use_splits, settings.data, settings.sandbox
     )
     remove_leftovers(context)
     try:
-        with RewardFunctions(settings.reward, context) as rewards, ExitStack() as held:
-            world = World(settings, context, rewards if settings.reward.functions else None, judge)
+        with ExitStack() as held:
+            judge = held.enter_context(open_judge(settings, Verdicts(home.path)))
+            rewards = held.enter_context(RewardFunctions(settings.reward, context))
+            environment = Environment(settings, context, rewards if settings.reward.functions else None, judge)
             if settings.ray.address:
-                world.make_env = held.enter_context(remote_envs(settings.ray, settings.env, context))
-            yield world
+                environment.make_env = held.enter_context(remote_envs(settings.ray, settings.env, context))
+            yield environment
     finally:
         remove_leftovers(context)
 

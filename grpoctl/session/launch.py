@@ -14,7 +14,7 @@ def launched() -> bool:
 
 @cache
 def take_part() -> None:
-    """Returns only in the first process. The others follow its orders, in silence, until it ends."""
+    """Join the other processes. Only the first returns: the others repeat its calls, in silence, until it ends."""
     if not launched():
         return
     from .replica import launched_replica

@@ -2,27 +2,28 @@
 
 import sqlite3
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
 from ..core.errors import UsageError
-from ..core.layers import build, flatten
+from ..core.layers import parse
 from ..core.progress import OnProgress, log
 from ..core.settings import Settings
 from ..registry.home import Home
 from ..registry.metrics import read_metrics
 from ..registry.runs import Run, claim, create_run, discard_if_empty, get_run, update_run
-from ..registry.verdicts import Verdicts
 from .data.layouts import columns_begun_with, misread
-from .environment import open_world
+from .environment import open_environment
 from .origins.mending import with_present_inputs
 from .origins.provenance import Changed, input_hashes, versions
 from .origins.references import Reference, resolve
+from .rollouts import Rollouts
+from .run_log import RunLog
 from .session import Result, Session, Work
 from .settings.configuration import device_for
-from .settings.remote import open_judge
 from .settings.secrets import say_how_to_give_again, with_secrets
+from .weights import Weights
 
 
 def begin(
@@ -35,10 +36,10 @@ def begin(
     on_progress: OnProgress | None = None,
     **provenance: Any,
 ) -> Result:
-    """The run is stored before anything slow happens, so that a kill at any later moment can be resumed."""
+    """Store a new run, and do its work. It is stored before anything slow, so that any later kill can be resumed."""
     origin = resolve(home, start.exact) if start.step == 0 else start  # RUN@0 owes nothing to RUN's training.
     parent = origin.run.name if origin.run else settings.train.from_run
-    with_secrets(settings.model_dump(), kind)  # Refuses what would be stored in vain, or must not be: env:$KEY.
+    with_secrets(settings, kind)  # Refuses what would be stored in vain, or must not be: env:$KEY.
     with create_run(
         home,
         name,
@@ -61,11 +62,11 @@ def begin(
 def carry_on(
     home: Home, name: str, work: Work, on_progress: OnProgress | None, amend: Callable[[Run], Run] = lambda run: run
 ) -> Result:
-    """`amend` may change the stored run, once it is certain that it can go on."""
+    """Resume a run. `amend` may change the stored run, once it is certain that it can go on."""
     get_run(home, name)
     with claim(home, name):
         run = get_run(home, name)
-        settings = build(flatten(run.settings))
+        settings = parse(run.settings)
         start = resolve(home, None if run.kind == "rescore" else settings.model.adapter)
         run = with_present_inputs(home, run, input_hashes(settings, start))
         if (then := run.provenance["versions"]) != (present := versions()):
@@ -93,14 +94,14 @@ def carry_on(
 
 def _carry_out(home: Home, run: Run, start: Reference, work: Work, on_progress: OnProgress | None) -> Result:
     try:
-        settings = with_secrets(run.given_settings, run.kind)
-        with (
-            open_judge(settings, Verdicts(home.path)) as judge,
-            open_world(settings, run.owner, home.cache, judge) as world,
-            closing(Session(home, run, world, start, on_progress)) as session,
-        ):
-            session.note(columns={} if run.kind == "rescore" else world.columns)
-            result = {"run": run.name, **work(session)}
+        settings = with_secrets(parse(run.given_settings), run.kind)
+        with open_environment(settings, run.owner, home) as environment, ExitStack() as held:
+            run_log = RunLog(home, run, settings, on_progress)
+            weights = Weights(run_log, start, held)
+            rollouts = Rollouts(run_log, environment, weights, held)
+            run_log.note(columns={} if run.kind == "rescore" else environment.announce_columns())
+            with run_log.trackers:
+                result = {"run": run.name, **work(Session(run_log, environment, weights, rollouts))}
         update_run(home, run.name, status="done", result=result)
     except BaseException as error:
         failed = isinstance(error, Exception)

@@ -14,19 +14,18 @@ from ..core.settings import Settings
 from ..core.task import Task
 from ..rollout.engine import Engine
 from ..rollout.grading.success import Threshold, one_is_the_top, paying
-from ..rollout.passes import Grading
 from ..rollout.players import Reply, Script, find_script
-from .environment import World
+from .environment import Environment
 from .success_names import check_success_name
 
 CHEAT = "cheat: "
 
 
 class Prober:
-    def __init__(self, world: World, settings: Settings, tasks: Sequence[Task]) -> None:
-        self._world, self._settings, self._tasks = world, settings, tasks
+    def __init__(self, environment: Environment, settings: Settings, tasks: Sequence[Task]) -> None:
+        self._environment, self._settings, self._tasks = environment, settings, tasks
         self._cheats: dict[str, None] = {}
-        self._noop = find_script("noop", world.env_class)
+        self._noop = find_script("noop", environment.env_class)
         self._rule = Threshold.parse(settings.reward.success) if settings.reward.success else None
 
     def play_all(self) -> dict[str, list[Episode]]:
@@ -48,19 +47,18 @@ class Prober:
 
     def _by_policy(self) -> dict[str, list[Episode]]:
         played = {"noop": self._play(self._nothing), "rubbish": self._play(_rubbish), "echo": self._play(_echo)}
-        if self._world.env_class.expert is not Env.expert:
-            expert = find_script("expert", self._world.env_class)
+        if self._environment.env_class.expert is not Env.expert:
+            expert = find_script("expert", self._environment.env_class)
             played = {"expert": self._play(expert), "expert again": self._play(expert), **played}
         return played | {CHEAT + name: self._play(self._cheat(name)) for name in sorted(self._cheats)}
 
     def _play(self, script: Script) -> list[Episode]:
         blanks = [Episode(task, group=index) for index, task in enumerate(self._tasks)]
-        engine = Engine(self._world.make_env, script, self._settings.rollout, self._settings.run.seed)
+        engine = Engine(self._environment.make_env, script, self._settings.rollout, self._settings.run.seed)
         return sorted(filter(None, engine.play(blanks)), key=lambda episode: episode.group)
 
     def _graded(self, episode: Episode) -> Episode:
-        grading = Grading(self._world.rewards, self._settings.rollout.retries, 0, self._world.judge)
-        return episode if episode.graded else grading.changes([episode])[0]
+        return episode if episode.graded else self._environment.grading().changes([episode])[0]
 
     def _nothing(self, env: Env, messages: Sequence[Message]) -> Reply | None:
         self._cheats |= dict.fromkeys(env.cheats())  # They are known only after a reset.

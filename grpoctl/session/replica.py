@@ -1,99 +1,115 @@
-"""A run's weights in each training process. The first process runs the command, and the others follow its orders."""
+"""A run's weights in each training process. The first process runs the command, and the others repeat its calls."""
 
 import gc
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
-from ..core.episode import Episode
-from ..core.settings import Settings
-from ..learning.learner import Learner
-from ..learning.objectives.grpo import Grpo, GrpoData
+from ..core.progress import log
+from ..core.settings import Settings, TrainSettings
+from ..learning.learner import Learner, Update
+from ..learning.objectives.base import Objective
 from ..models.base import describe_base
 from ..models.policy import Policy
 from ..models.team import Team
-from .states import read_state
+from .launch import launched
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class Replica:
-    """Its methods are the orders. Give them through `everywhere`."""
+def on_all_ranks(method: Callable[Concatenate["Replica", P], T]) -> Callable[Concatenate["Replica", P], T]:
+    """Broadcast each call that the first process makes, for the others to repeat."""
 
-    policy: Policy
-    learner: Learner[GrpoData]
-
-    def __init__(self, team: Team) -> None:
-        self._team, self._busy = team, False
-
-    def everywhere(self, order: Callable[Concatenate["Replica", P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        self._team.tell((order.__name__, args, kwargs))
-        self._busy = True
-        result = order(self, *args, **kwargs)
-        self._busy = False
+    def call(replica: "Replica", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if replica.team.rank == 0:
+            replica.team.broadcast((method.__name__, args, kwargs))
+        replica.busy = True
+        result = method(replica, *args, **kwargs)
+        replica.busy = False
         return result
 
-    def follow(self) -> None:
-        while told := self._team.tell():
-            getattr(self, told[0])(*told[1], **told[2])
+    return call
 
+
+class Replica:
+    policy: Policy
+    learner: Learner[Any]
+
+    def __init__(self, team: Team) -> None:
+        self.team, self.busy = team, False
+
+    def follow(self) -> None:
+        while call := self.team.broadcast():
+            getattr(self, call[0])(*call[1], **call[2])
+
+    @on_all_ranks
     def load(self, settings: Settings, folder: Path | None, trainable: bool, added_tokens: bool) -> Policy:
         vars(self).pop("learner", None)
         if vars(self).pop("policy", None):
             gc.collect()
-        shards = self._team.size if settings.train.sharding == "fsdp2" else 1
+        shards = self.team.size if settings.train.sharding == "fsdp2" else 1
         lora = settings.lora if trainable else None
         base = describe_base(settings.model, folder if added_tokens else None)
         self.policy = Policy(base, settings.model, folder, lora, settings.run.seed, shards)
-        if shards > 1 and self._team.rank == 0:
-            self.policy.network.on_forward = lambda: self._busy or self._team.tell(("lend", (), {}))
+        if shards > 1 and self.team.rank == 0:
+            self.policy.network.on_forward = lambda: self.busy or self.team.broadcast(("share_forward", (), {}))
         return self.policy
 
     @torch.no_grad()
-    def lend(self) -> None:
-        """The first process is making a pass of its own, such as to sample, and needs this one's shares."""
+    def share_forward(self) -> None:
+        """Lend this process's shards to a pass that the first one makes alone, such as to sample."""
         self.policy.network.idle()
 
-    def prepare(self, settings: Settings, state: Path | None) -> None:
-        objective = Grpo(settings.grpo, settings.rollout, settings.teacher)
-        self.learner = Learner(self.policy, objective, settings.train, self._team)
+    @on_all_ranks
+    def prepare(self, objective: Objective[Any], train: TrainSettings, state: Path | None) -> None:
+        self.learner = Learner(self.policy, objective, train, self.team)
         if state:
-            self.learner.restore(read_state(state))
+            self.learner.restore(load_file(state))
 
-    def update(
-        self, groups: list[list[Episode]], rate: float, beta: float, off_policy: bool, seed: int
-    ) -> dict[str, float]:
-        metrics = self.learner.update(GrpoData(groups, beta, off_policy), rate, seed).metrics
-        if self._team.size > 1 and self.policy.network.device.type == "cuda":
+    @on_all_ranks
+    def update(self, data: object, learning_rate: float, seed: int) -> Update:
+        update = self.learner.update(data, learning_rate, seed)
+        if self.team.size > 1 and self.policy.network.device.type == "cuda":
             torch.cuda.empty_cache()  # A server may be about to wake on this GPU.
-            self._team.gather(None)
-        return metrics
+            self.team.gather(None)
+        return update
 
+    @on_all_ranks
     def state(self) -> dict[str, Tensor]:
         return self.learner.state()
 
+    @on_all_ranks
     def rewind(self) -> None:
         self.policy.assign()
 
+    @on_all_ranks
     def save(self, folder: Path) -> None:
-        self.policy.save(folder if self._team.rank == 0 else None)
+        self.policy.save(folder if self.team.rank == 0 else None)
 
     def dismiss(self) -> None:
-        """If an order failed half-way the others cannot listen, and the launcher ends them."""
-        if not self._busy:
+        """Let the other processes exit. If a call failed half-way they cannot listen, and the launcher ends them."""
+        if not self.busy:
             with suppress(RuntimeError):
-                self._team.tell(None)
+                self.team.broadcast(None)
 
 
 @cache
 def launched_replica() -> Replica:
-    """Only for a process that a launcher started."""
+    """Join the processes that a launcher started, once."""
     team = Team()
     team.join()
     return Replica(team)
+
+
+def replica_for(kind: str) -> Replica:
+    """Give a run of this kind its replica. Only `train` shares its work with other processes."""
+    if launched() and kind != "train":
+        log.warning(f"{kind} runs in one process, so the others are idle.")
+    return launched_replica() if launched() and kind == "train" else Replica(Team())

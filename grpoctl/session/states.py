@@ -1,24 +1,35 @@
 """The file that training goes on from: tensors, and where the run stood."""
 
 import json
+import math
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 
-def write_state(file: Path, tensors: Mapping[str, Tensor], position: Mapping[str, Any]) -> None:
+@dataclass
+class Position:
+    """Where training stands after `step` of `steps`. With the optimiser's state, it is all that a resume needs."""
+
+    step: int = 0
+    steps: int = 0
+    drawn: dict[str, int] = field(default_factory=dict)
+    steps_without_signal: int = 0
+    steps_at_the_top: int = 0
+    lowest: float = math.inf
+    highest: float = -math.inf
+    ended: str | None = None
+
+
+def write_state(file: Path, tensors: Mapping[str, Tensor], position: Position) -> None:
     on_cpu = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    save_file(on_cpu, file, metadata={"position": json.dumps(position)})
+    save_file(on_cpu, file, metadata={"position": json.dumps(asdict(position))})
 
 
-def read_state(file: Path) -> dict[str, Tensor]:
-    return load_file(file)
-
-
-def read_position(file: Path) -> dict[str, Any]:
+def read_position(file: Path) -> Position:
     with safe_open(file, "pt") as opened:
-        return dict(json.loads(opened.metadata()["position"]))
+        return Position(**json.loads(opened.metadata()["position"]))

@@ -1,16 +1,13 @@
-"""The last word on a run's graded groups: which episodes succeeded, and what the user should know about them."""
+"""Deciding which of a run's graded episodes succeeded, and warning where the rewards leave that open."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ..core.episode import Episode
 from ..core.progress import log
-from ..core.settings import Settings
-from ..registry.episodes import EpisodeStore
-from ..registry.home import Home
-from ..registry.runs import Run
 from ..registry.successes import as_played, store_successes, withdraw_successes
 from ..rollout.grading.success import Threshold, all_gave_one, one_is_the_top, paying
+from .run_log import RunLog
 
 NOTE = "success_withdrawn"
 UNDEFINED = "No success is shown, as these rewards do not say what it is. Define it with --success 'NAME>=X'."
@@ -23,17 +20,17 @@ class Successes:
     that has happened, and says nothing in a run that release 0.1.0 began, which keeps the rules of that release.
     """
 
-    def __init__(self, home: Home, run: Run, settings: Settings, note: Callable[..., None]) -> None:
-        self._home, self._run, self._note = home, run.name, note
+    def __init__(self, run_log: RunLog) -> None:
+        self._run_log, self._home, self._run, settings = run_log, run_log.home, run_log.name, run_log.settings
         self._rule = Threshold.parse(settings.reward.success) if settings.reward.success else None
         self._specs = paying(settings.reward)
         self._picks_checkpoint = settings.checkpoint.metric_for_best_model == "success"
-        self._legacy = NOTE not in run.provenance and EpisodeStore(home, run.name).count() > 0
-        self.withdrawn: bool = run.provenance.get(NOTE, False)
+        self._legacy = NOTE not in run_log.run.provenance and run_log.episodes.count() > 0
+        self.withdrawn: bool = run_log.run.provenance.get(NOTE, False)
         self.defined = False
         self._said: set[str] = set()
         if not self._legacy:
-            note(**{NOTE: self.withdrawn})
+            run_log.note(**{NOTE: self.withdrawn})
 
     def settled(self, groups: Iterable[list[Episode]]) -> Iterator[list[Episode]]:
         """The groups of a pass, with their successes decided and stored. Those given before a withdrawal are stale."""
@@ -50,7 +47,7 @@ class Successes:
             self._explain(", ".join(sorted(parts)))
 
     def decided(self, group: list[Episode], run: str) -> list[Episode]:
-        """Of a group that `run` has stored."""
+        """Decide the successes of a group that `run` has stored."""
         if self._rule:
             return list(map(self._rule.applied, group))
         if self._legacy or not self._specs:
@@ -60,7 +57,7 @@ class Successes:
             if all(one_is_the_top(self._specs, *pair) for pair in pairs):
                 return group
             withdraw_successes(self._home, self._run)
-            self._note(**{NOTE: True})
+            self._run_log.note(**{NOTE: True})
             self.withdrawn, self.defined = True, False
         return [e if e.outcome == "error" else replace(e, success=played.success) for played, e in pairs]
 

@@ -39,11 +39,11 @@ def _may_be_shown(episode: Episode) -> bool:
 
 
 def base_of(home: Home, run: Run) -> "Base":
-    """With the tokens that the starting adapter adds, unless the run began without them, as those of 0.1.0 did."""
-    from ..core.layers import build, flatten
+    """Describe a run's base with the tokens that its adapter adds, unless it began without them, as in 0.1.0."""
+    from ..core.layers import parse
     from ..models.base import describe_base
 
-    base = describe_base(model := build(flatten(run.settings)).model)
+    base = describe_base(model := parse(run.settings).model)
     if model.adapter and _pinned(run) != content_id(base.tokenizer.get_vocab()):
         return describe_base(model, resolve(home, model.adapter).folder)
     return base

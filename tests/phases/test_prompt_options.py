@@ -32,7 +32,7 @@ def stored(name):
 )
 def test_rewards_know_that_the_template_opened_the_thought(cli, write, tiny_model, monkeypatch, prompt, reply, parts):
     sampler = Dictated([[*tokenizer().encode(reply), IM_END]])
-    monkeypatch.setattr("grpoctl.session.session.local_sampler", lambda *_: sampler)
+    monkeypatch.setattr("grpoctl.session.weights.local_sampler", lambda *_: sampler)
     write("rows.jsonl", json.dumps({"prompt": prompt, "answer": 42}))
     write("own.py", SEEN)
     rewards = [word for name in parts for word in ("--reward", name)]

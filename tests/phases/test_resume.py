@@ -183,3 +183,16 @@ def test_a_live_run_refuses_a_second_resume_and_a_stopped_one_shows_as_interrupt
     ]
     Path("go").touch()
     assert cli.json("resume", "run1")["episodes"] == 32
+
+
+def test_a_resumed_run_stores_the_advantages_of_an_unbroken_one(cli, settings):
+    settings |= {"grpo.scale_rewards": "none"}
+    grpoctl.train(settings)
+    with pytest.raises(KeyboardInterrupt):
+        grpoctl.train(settings, on_progress=interrupt_at(3))
+    grpoctl.resume("run2")
+    centred = "reward - avg(reward) OVER (PARTITION BY step, task_id) AS centred"
+    query = "SELECT advantage, {} FROM episodes WHERE run = '{}' AND split = 'train' ORDER BY step, task_id, sample"
+    unbroken, resumed = (cli.json("sql", query.format(centred, run)) for run in ("run1", "run2"))
+    assert resumed == unbroken and any(row["advantage"] for row in resumed)
+    assert [row["advantage"] for row in resumed] == pytest.approx([row["centred"] for row in resumed])

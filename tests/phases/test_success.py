@@ -104,7 +104,7 @@ def test_a_function_added_to_an_environment_does_not_decide_its_success(cli, row
     [("reward", "Quote it"), (">=1", "not NAME>=X"), ("reward>=nan", "not NAME>=X"), ("corect>=2", "mean 'correct'")],
 )
 def test_a_bad_rule_is_refused_before_weights_load(cli, rows, tiny_model, monkeypatch, rule, message):
-    monkeypatch.setattr("grpoctl.session.session.Session.load", None)
+    monkeypatch.setattr("grpoctl.session.weights.Weights.load", None)
     refused = cli("train", *rows, *rewarded("correct"), "--model", tiny_model, "--success", rule, status=2)
     assert message in refused.stderr
     assert cli.json("runs") == []

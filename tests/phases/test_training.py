@@ -106,14 +106,14 @@ def kept(home, kind="checkpoints"):
 
 @pytest.fixture
 def scripted_validation(letters, write, monkeypatch):
-    from grpoctl.phases.training import loop as training
+    from grpoctl.phases.training import checkpoints
 
-    scores, real = {0: 0.0, 1: 0.2, 2: 0.9, 3: 0.4, 4: 0.3}, training.evaluate
+    scores, real = {0: 0.0, 1: 0.2, 2: 0.9, 3: 0.4, 4: 0.3}, checkpoints.evaluate
 
-    def evaluate(session, tasks, step, *rest):
-        return real(session, tasks, step, *rest) | {"mean_reward": scores.get(step, 0.25)}
+    def evaluate(run_log, rollouts, tasks, step, *rest):
+        return real(run_log, rollouts, tasks, step, *rest) | {"mean_reward": scores.get(step, 0.25)}
 
-    monkeypatch.setattr(training, "evaluate", evaluate)
+    monkeypatch.setattr(checkpoints, "evaluate", evaluate)
     return ["train", *letters, *QUICK, "--set", "eval.eval_steps=1"]
 
 

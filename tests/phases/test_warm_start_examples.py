@@ -9,6 +9,7 @@ import tiny
 from warm_starts import PAIRS, ROWS, TWO_TURNS, save_rows
 
 import grpoctl
+from grpoctl.phases.training.warm_start_examples import examples
 from grpoctl.registry.episodes import EpisodeStore
 from grpoctl.registry.home import open_home
 
@@ -40,8 +41,9 @@ def prepare(home, tiny_model, monkeypatch):
     """Runs a warm start up to where weights would load, and gives its examples and the tasks that it noted."""
     seen = SimpleNamespace()
 
-    def stop(session, chosen, *_):
-        seen.examples, seen.trained_on = chosen, session.run.provenance["trained_on"]
+    def stop(run_log, *rest):
+        chosen = examples(run_log, *rest)
+        seen.examples, seen.trained_on = chosen, run_log.run.provenance["trained_on"]
         seen.text = [[[marked(row) for row in side] for side in sides] for sides in chosen]
         raise InterruptedError
 
@@ -51,7 +53,7 @@ def prepare(home, tiny_model, monkeypatch):
             getattr(grpoctl, kind)({"model.name": tiny_model, **given, **(settings or {})})
         return seen
 
-    monkeypatch.setattr("grpoctl.phases.training.warm_start._train", stop)
+    monkeypatch.setattr("grpoctl.phases.training.warm_start.examples", stop)
     return prepare
 
 
@@ -221,7 +223,7 @@ def test_what_cannot_be_learnt_is_skipped_by_line_and_nothing_is_cut(prepare, ca
 @pytest.fixture
 def refusal(cli, tiny_model, monkeypatch):
     def refusal(*arguments):
-        monkeypatch.setattr("grpoctl.session.session.Session.load", lambda *_, **__: pytest.fail("weights loaded"))
+        monkeypatch.setattr("grpoctl.session.weights.Weights.load", lambda *_, **__: pytest.fail("weights loaded"))
         before = cli.json("runs")
         error = cli.json(*arguments, "--model", tiny_model, status=2)["error"]
         assert cli.json("runs") == before

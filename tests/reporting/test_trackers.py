@@ -91,7 +91,7 @@ def test_training_reports_its_steps_validations_and_test(cli, home, letters):
 @pytest.mark.parametrize(("name", "module"), [("wandb", "wandb"), ("tensorboard", "tensorboard.summary")])
 def test_a_missing_extra_gives_its_install_line_before_weights_load(cli, letters, monkeypatch, name, module):
     monkeypatch.setitem(sys.modules, module, None)
-    monkeypatch.setattr("grpoctl.session.session.Session.load", lambda *_, **__: pytest.fail("weights loaded"))
+    monkeypatch.setattr("grpoctl.session.weights.Weights.load", lambda *_, **__: pytest.fail("weights loaded"))
     assert f"pip install '.[{name}]'" in cli("train", *letters, "--set", f"run.report_to={name}", status=2).stderr
     assert cli.json("runs") == []
 

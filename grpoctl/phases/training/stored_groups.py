@@ -4,6 +4,7 @@ from itertools import groupby
 
 from ...core.episode import Episode
 from ...core.errors import UsageError
+from ...core.layers import parse
 from ...core.progress import log
 from ...core.task import Task
 from ...registry.episodes import EpisodeStore
@@ -16,21 +17,22 @@ from ...session.origins.conditions import (
     reward_conditions,
     rollout_of,
 )
-from ...session.session import Session
+from ...session.run_log import RunLog
 
 POLICY_INPUTS = ("the starting adapter", "the model's folder", "the chat template file")
 
 
-def stored_groups(session: Session, tasks: list[Task]) -> tuple[list[list[Episode]], bool]:
+def stored_groups(run_log: RunLog, tasks: list[Task]) -> tuple[list[list[Episode]], bool]:
     """The source's groups on training tasks, and whether another policy than the starting one played them."""
-    if not session.settings.train.from_run:
+    if not run_log.settings.train.from_run:
         return [], False
-    source, run = get_run(session.home, session.settings.train.from_run), session.run
+    source, run = get_run(run_log.home, run_log.settings.train.from_run), run_log.run
     if source.played_as != "collect" or source.status != "done":
         raise UsageError(
             f"--from-run takes a finished `collect`, and {source.name} is a {source.status} {source.kind}."
         )
-    if source.settings["rollout"]["policy"]:
+    played = parse(source.settings)
+    if played.rollout.policy:
         raise UsageError(
             f"A script played {source.name}, so it has no sampled tokens. Use `sft --from-run {source.name}`."
         )
@@ -39,19 +41,17 @@ def stored_groups(session: Session, tasks: list[Task]) -> tuple[list[list[Episod
     if different := differences(reward_conditions(source), reward_conditions(run)):
         raise UsageError(f"{source.name} was scored in another way than this run will be: {different}.")
     different = differences(_policy(source), _policy(run))
-    if different and not session.settings.train.allow_off_policy:
+    if different and not run_log.settings.train.allow_off_policy:
         raise UsageError(
             f"Another policy played {source.name} ({different}). If that is meant, pass --allow-off-policy."
         )
-    sampling = rollout_of(source)
-    truncated = sampling["top_k"] or sampling["top_p"] != 1 or sampling["min_p"]
-    if source.settings["sampler"]["kind"] != "local" and truncated:
+    if played.sampler.kind != "local" and (played.rollout.top_k or played.rollout.top_p != 1 or played.rollout.min_p):
         raise UsageError(
             f"A server played {source.name} with min-p, top-p or top-k, so its log-probs give wrong ratios. "
             "Collect without."
         )
     wanted = {task.id for task in tasks}
-    groups = [list(group) for _, group in groupby(EpisodeStore(session.home, source.name).read(), lambda e: e.group)]
+    groups = [list(group) for _, group in groupby(EpisodeStore(run_log.home, source.name).read(), lambda e: e.group)]
     if changed := changed_tasks([group[0].task for group in groups], tasks):
         raise UsageError(f"{source.name} was scored against other data than this run will be: {changed}.")
     usable = [group for group in groups if group[0].task.id in wanted and len(group) > 1]
@@ -62,9 +62,9 @@ def stored_groups(session: Session, tasks: list[Task]) -> tuple[list[list[Episod
 
 
 def _policy(run: Run) -> dict[str, object]:
-    model, rollout = run.settings["model"], rollout_of(run)
+    model, rollout = parse(run.settings).model, rollout_of(run)
     return {
         **{name: run.hashes.get(name) for name in POLICY_INPUTS},
-        **{f"model.{key}": model[key] for key in ("name", "revision", "load_in_4bit")},
+        **{f"model.{key}": getattr(model, key) for key in ("name", "revision", "load_in_4bit")},
         **{key: rollout[key] for key in ("temperature", *TRUNCATION, *PROMPTING)},
     }

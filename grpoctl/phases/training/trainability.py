@@ -3,6 +3,7 @@
 import warnings
 
 from ...core.errors import UsageError
+from ...core.layers import parse
 from ...core.progress import log
 from ...core.settings import GrpoSettings, LoraSettings, Settings
 from ...session.origins.references import Reference
@@ -52,7 +53,7 @@ def check_start(settings: Settings, start: Reference) -> None:
 
 def _given_shape(lora: LoraSettings, start: Reference) -> list[str]:
     """The settings of a new LoRA that are neither defaults nor inherited."""
-    usual = [LoraSettings(), *([LoraSettings(**start.run.settings["lora"])] if start.run else [])]
+    usual = [LoraSettings(), *([parse(start.run.settings).lora] if start.run else [])]
     return [f"lora.{key}" for key in SHAPE if all(getattr(lora, key) != getattr(other, key) for other in usual)]
 
 

@@ -6,34 +6,35 @@ from itertools import groupby
 
 from ...core.episode import Episode
 from ...core.errors import UsageError
+from ...core.layers import parse
 from ...core.progress import log
 from ...learning.advantages import has_signal
 from ...registry.episodes import EpisodeStore
 from ...registry.runs import TRAINING_KINDS, Run, get_run
 from ...session.data.warm_start_tokens import Demonstration
-from ...session.session import Session
+from ...session.run_log import RunLog
 
 Groups = list[list[Episode]]
 
 
-def from_run(session: Session, name: str) -> list[Demonstration]:
-    source = get_run(session.home, name)
+def from_run(run_log: RunLog, name: str) -> list[Demonstration]:
+    source = get_run(run_log.home, name)
     if source.status != "done":
         raise UsageError(f"{name} is {source.status}. Finish it first: grpoctl resume {name}")
-    stored = EpisodeStore(session.home, name).read(split="train" if source.played_as in TRAINING_KINDS else None)
+    stored = EpisodeStore(run_log.home, name).read(split="train" if source.played_as in TRAINING_KINDS else None)
     scored = [episode for episode in stored if episode.graded and episode.reward is not None]
     if not scored:
         raise UsageError(f"{name} has no scored episodes to learn from. Make some with `grpoctl collect`.")
-    if any(episode.turns for episode in scored) and _tokenizer(source) != _tokenizer(session.run):
+    if any(episode.turns for episode in scored) and _tokenizer(source) != _tokenizer(run_log.run):
         log.info(f"{name} was played with another tokenizer or chat template, so its text is encoded anew.")
         scored = [replace(episode, turns=()) for episode in scored]
-    if session.settings.rollout.system != source.settings["rollout"].get("system"):
+    if run_log.settings.rollout.system != parse(source.settings).rollout.system:
         log.warning(f"The episodes of {name} keep the prompts that they were played with. --system is for evaluation.")
     groups = [list(group) for _, group in groupby(scored, lambda episode: (episode.step, episode.group))]
-    if session.run.kind == "dpo":
+    if run_log.run.kind == "dpo":
         chosen = _pairs(groups, name)
     else:
-        chosen = _best(groups, name, session.settings.warm_start.min_reward)
+        chosen = _best(groups, name, run_log.settings.warm_start.min_reward)
     return [Demonstration(f"task {sides[0].task.source or sides[0].task.id}", sides) for sides in chosen]
 
 

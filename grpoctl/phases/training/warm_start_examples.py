@@ -5,54 +5,55 @@ from jinja2 import TemplateError
 from ...core.episode import Episode
 from ...core.errors import UsageError
 from ...core.progress import log
+from ...core.settings import Settings
 from ...core.task import Task
 from ...models.network import Row
 from ...rollout.chat import Chat
 from ...session.data.layouts import announce
 from ...session.data.warm_start_rows import from_file
 from ...session.data.warm_start_tokens import Demonstration, tokenised
-from ...session.environment import refuse_own_markup
+from ...session.environment import Environment, refuse_own_markup
 from ...session.origins.seen import prompt_key
-from ...session.session import Session
+from ...session.run_log import RunLog
 from ...session.settings.configuration import has_tasks
 from .warm_start_episodes import from_run
 
 
-def examples(session: Session) -> list[list[list[Row]]]:
+def examples(run_log: RunLog, environment: Environment, chat: Chat) -> list[list[list[Row]]]:
     """Each example's sides, and each side's contexts."""
-    settings, chat = session.settings, session.chat
+    settings = run_log.settings
     if path := settings.warm_start.data:
-        used = announce(path, settings.warm_start, session.run.kind)
-        session.note(columns=session.run.provenance["columns"] | {path: used})
-        found = from_file(settings, session.run.kind)
+        used = announce(path, settings.warm_start, run_log.run.kind)
+        run_log.note(columns=run_log.run.provenance["columns"] | {path: used})
+        found = from_file(settings, run_log.run.kind)
         firsts = ((example.source, example.sides[0]) for example in found)
         refuse_own_markup(((at, e.messages[: e.prompt_messages]) for at, e in firsts if isinstance(e, Episode)), chat)
     else:
-        found = from_run(session, settings.train.from_run or "")
-    tasks = Tasks(session)
+        found = from_run(run_log, settings.train.from_run or "")
+    tasks = Tasks(environment, settings)
     kept = [demonstration for demonstration in found if not tasks.holds_out(demonstration)]
     if not kept:
         raise UsageError(f"All {len(found)} examples are of val or test tasks, which are held out. Use train tasks.")
     if len(kept) < len(found):
         log.info(f"Left out {len(found) - len(kept)} of {len(found)} examples: their tasks are held out.")
     usable = _usable(kept, chat)
-    session.pin("the examples", [_content(demonstration) for demonstration, _ in usable])
-    session.note(trained_on=sorted({name for demonstration, _ in usable for name in tasks.ids(demonstration)}))
+    run_log.pin("the examples", [_content(demonstration) for demonstration, _ in usable])
+    run_log.note(trained_on=sorted({name for demonstration, _ in usable for name in tasks.ids(demonstration)}))
     return [sides for _, sides in usable]
 
 
 class Tasks:
     """The environment's tasks, to be known by their id or, as in a file's rows, by their prompt."""
 
-    def __init__(self, session: Session) -> None:
-        world, any_tasks = session.world, has_tasks(session.run.settings)
-        train = world.tasks("train") if any_tasks else []
-        held_out = [*world.tasks("val"), *world.tasks("test")] if any_tasks else []
+    def __init__(self, environment: Environment, settings: Settings) -> None:
+        any_tasks = has_tasks(settings)
+        train = environment.tasks("train") if any_tasks else []
+        held_out = [*environment.tasks("val"), *environment.tasks("test")] if any_tasks else []
         self._train, self._held_out = {task.id for task in train}, {task.id for task in held_out}
-        self._system = session.settings.rollout.system
+        self._system = settings.rollout.system
         self._by_prompt: dict[str, set[str]] = {}
         everything: list[Task] = [*train, *held_out]
-        for task, prompt in zip(everything, world.prompts(everything), strict=True):
+        for task, prompt in zip(everything, environment.prompts(everything), strict=True):
             if prompt:
                 self._by_prompt.setdefault(prompt_key(prompt, self._system), set()).add(task.id)
 

@@ -8,7 +8,8 @@ from ...core.task import Task
 from ...registry.episodes import EpisodeStore
 from ...registry.home import Home
 from ...registry.runs import TRAINING_KINDS, Run, lineage
-from ..session import Session
+from ..environment import Environment
+from ..run_log import RunLog
 
 PROMPT = "prompt:"
 
@@ -31,14 +32,14 @@ def trained_on(home: Home, run: Run, at_start: bool = False) -> set[str]:
     return keys
 
 
-def seen_at_start(session: Session, tasks: Sequence[Task]) -> set[str]:
+def seen_at_start(run_log: RunLog, environment: Environment, tasks: Sequence[Task]) -> set[str]:
     """The ids of those tasks that the run's starting policy trained on."""
-    if not session.run.parent:
+    if not run_log.run.parent:
         return set()
-    keys = trained_on(session.home, session.run, at_start=True)
+    keys = trained_on(run_log.home, run_log.run, at_start=True)
     seen = {task.id for task in tasks if task.id in keys}
     if any(key.startswith(PROMPT) for key in keys):
-        pairs = zip(tasks, session.world.prompts(tasks), strict=True)
-        system = session.settings.rollout.system
+        pairs = zip(tasks, environment.prompts(tasks), strict=True)
+        system = run_log.settings.rollout.system
         seen |= {task.id for task, prompt in pairs if prompt and prompt_key(prompt, system) in keys}
     return seen

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...core.env import Env
 from ...core.errors import UsageError
-from ...core.layers import Layer, build, changed, flatten, within, without
+from ...core.layers import Layer, build, changed, flatten, parse, within, without
 from ...core.progress import log
 from ...core.settings import Settings
 from ...inputs.code.plugins import absolute, find_env, parse_reward
@@ -96,8 +96,8 @@ def configure(
     chosen = _merge(inherited, given)
     if chosen.get("env.name") != inherited.get("env.name"):  # Its lengths and sizes were for the other environment.
         chosen = _merge(without(inherited, "rollout", "eval"), given)
-        if start.run and not has_tasks(start.run.settings):  # It had no environment, so these go with the adapter.
-            chosen = within(inherited, *PROMPTING) | chosen
+        if start.run and not has_tasks(parse(start.run.settings)):
+            chosen = within(inherited, *PROMPTING) | chosen  # It had no environment, so these go with the adapter.
     if "env.name" not in chosen and source.run and not chosen.get("data.path"):
         chosen = _merge(_inherited(source.run, kind), chosen)
     if chosen.get("data.path") or (kind in WARM_STARTS and chosen.get("warm_start.data")):
@@ -127,9 +127,9 @@ def moved(stored: Settings, asked: Mapping[str, Any]) -> Settings:
     return changed(settings, settled_sampler(settings, settings.model.device)) if layer else settings
 
 
-def has_tasks(settings: Mapping[str, Any]) -> bool:
-    """False for the stored settings of a warm start on a file, where nothing named an environment."""
-    return settings["env"]["name"] != "prompts" or bool(settings["data"]["path"])
+def has_tasks(settings: Settings) -> bool:
+    """Whether there is an environment with tasks. A warm start on a file may have none."""
+    return settings.env.name != "prompts" or bool(settings.data.path)
 
 
 def _normalised(layer: Layer) -> Layer:
@@ -201,7 +201,7 @@ def _inherited(run: Run | None, kind: str) -> Layer:
     if run is None:
         return {}
     layer = without(to_build_on(run), *NEVER_INHERITED, *MACHINERY, "run.report_to", "warm_start")
-    if not has_tasks(run.settings):
+    if not has_tasks(parse(run.settings)):
         layer = without(layer, *ENVIRONMENT, "rollout", "eval") | within(layer, *PROMPTING)
     if run.kind in WARM_STARTS:  # These describe how its examples were collected, perhaps one to a task.
         layer = without(layer, "rollout.num_generations", "rollout.temperature")
@@ -213,10 +213,10 @@ def _inherited(run: Run | None, kind: str) -> Layer:
 
 
 def _latest_environment(home: Home) -> Layer:
-    runs = [run for run in all_runs(home) if has_tasks(run.settings)]
-    layer = without(within(flatten(runs[-1].given_settings), *ENVIRONMENT), *NEVER_INHERITED) if runs else {}
+    run = next((run for run in reversed(all_runs(home)) if has_tasks(parse(run.settings))), None)
+    layer = without(within(flatten(run.given_settings), *ENVIRONMENT), *NEVER_INHERITED) if run else {}
     name = layer.setdefault("env.name", "extract")
-    log.info(f"No environment was named: using {name}" + (f", as {runs[-1].name} did." if runs else "."))
+    log.info(f"No environment was named: using {name}" + (f", as {run.name} did." if run else "."))
     return layer
 
 

@@ -2,20 +2,20 @@
 
 from ...core.layers import Layer, build, changed, flatten, within, without
 from ...core.progress import log
-from ...core.secret_settings import Table, comparable, marks, revealed
+from ...core.secret_settings import comparable, marks, revealed
 from ...core.settings import Settings
 from ...registry.runs import Run
 from ...registry.secrets import held
 from ...rollout.endpoint import api_model
 
 
-def with_secrets(settings: Table, kind: str) -> Settings:
-    """For use, and never to be stored. A secret that is missing is refused, unless this run has no use for it."""
-    layer = flatten(settings)
+def with_secrets(settings: Settings, kind: str) -> Settings:
+    """Fill in the secrets, for use and never for storing. A missing one is refused, if the run has a use for it."""
+    layer = flatten(settings.model_dump())
     unused = ["env", "sampler"] if kind == "rescore" else []
-    if kind == "rescore" or not api_model(layer["rollout.policy"] or layer["teacher.policy"]):
+    if kind == "rescore" or not api_model(settings.rollout.policy or settings.teacher.policy):
         unused.append("api.extra_body")
-    if not layer["judge.model"]:
+    if not settings.judge.model:
         unused.append("judge")
     return build(layer | revealed(without(layer, *unused)))
 

@@ -1,0 +1,137 @@
+"""`train`: GRPO's batches for the training loop, and what the run says when it has ended."""
+
+import math
+import random
+import time
+from dataclasses import dataclass, replace
+
+from ...core.episode import Episode
+from ...core.errors import RunError
+from ...core.progress import log
+from ...core.seeds import derive_seed
+from ...learning import schedules
+from ...learning.advantages import group_has_signal
+from ...learning.curriculum import Curriculum
+from ...learning.objectives.grpo import Grpo, GrpoData
+from ...registry.grades import count_unscored
+from ...registry.metrics import read_metrics
+from ...rollout.chat import Chat
+from ...session.data.warm_start_tokens import with_tokens
+from ...session.run_log import RunLog
+from ...session.session import Result, Session
+from ...session.states import Position
+from ...session.successes import Successes
+from .checkpoints import Checkpoints
+from .final_test import final_test
+from .loop import train
+from .sources import Batch, FreshGroups, Groups, GroupSource, StoredGroups
+from .splits import training_splits
+from .step_metrics import level_metrics, policy_metrics
+from .stopping import Stopping
+from .stored_groups import stored_groups
+from .trainability import check_grpo, check_start
+
+
+def run_training(session: Session) -> Result:
+    run_log, environment, weights, rollouts = session
+    check_start(run_log.settings, weights.start)
+    check_grpo(run_log.settings)
+    splits, size = training_splits(run_log, environment, rollouts), run_log.settings.train.groups_per_step
+    if epochs := run_log.settings.train.num_train_epochs:
+        run_log.amend({"train.steps": math.ceil(epochs * len(splits.train) / size), "train.num_train_epochs": None})
+    run_log.note(steps_per_epoch=len(splits.train) / size)
+    settings, successes = run_log.settings, rollouts.successes
+    stored, by_another_policy = stored_groups(run_log, splits.train)
+    curriculum = Curriculum(splits.train, settings.curriculum, settings.run.seed)
+    groups = StoredGroups(run_log, successes, stored, by_another_policy, FreshGroups(settings, curriculum, rollouts))
+    source = GrpoBatches(run_log, groups, curriculum, successes, weights.load_chat())
+    objective, stopping = (
+        Grpo(settings.grpo, settings.rollout, settings.teacher),
+        Stopping(settings.grpo.patience, successes),
+    )
+    at = train(run_log, objective, source, Checkpoints(run_log, weights, rollouts, splits.val), stopping)
+    tested = final_test(run_log, weights, rollouts, splits.test)
+    return {"steps": at.step, "ended": _ending(run_log, at, successes.defined), **tested}
+
+
+@dataclass(frozen=True)
+class GrpoBatches:
+    """A `Source` that makes each step's batch, and its metrics, of the groups that `source` gives."""
+
+    run_log: RunLog
+    source: GroupSource
+    curriculum: Curriculum
+    successes: Successes
+    chat: Chat
+
+    def batch(self, at: Position) -> Batch:
+        run_log, settings, began = self.run_log, self.run_log.settings, time.perf_counter()
+        if not run_log.has(at.step, "loss"):  # Else it was trained as it is.
+            run_log.episodes.reopen_errors(at.step, "train")
+        past = read_metrics(run_log.home, run_log.name, at.step - settings.curriculum.window)
+        shares, withdrawn = self.curriculum.shares(at.step, at.steps, past), self.successes.withdrawn
+        kept, played, off_policy = self.source.groups(at, shares)
+        if self.successes.withdrawn != withdrawn:
+            kept, played = ([run_log.episodes.group(at.step, "train", g[0].group) for g in gs] for gs in (kept, played))
+        seconds, beta = time.perf_counter() - began, schedules.beta(settings.grpo, at.step, at.steps)
+        metrics = {
+            **policy_metrics(played[: len(kept)]),  # Refills would favour middling tasks.
+            **level_metrics(self.curriculum, shares, at.drawn, played),
+            "beta": beta,
+            "groups": len(kept),
+            "groups_with_signal": sum(map(group_has_signal, kept)),
+            "rollout_seconds": seconds,
+        }
+        scored = _shuffled(kept, derive_seed(settings.run.seed, "update", at.step)) if settings.reward.shuffle else kept
+        data = GrpoData([list(map(self._tokenised, group)) for group in scored], beta, off_policy)
+        return Batch(data, metrics, kept, sum(episode.reply_tokens for group in played for episode in group))
+
+    def _tokenised(self, episode: Episode) -> Episode:
+        """Turn a teacher's text into the tokens that the policy would have seen and sampled."""
+        if not episode.teacher or episode.reward is None:
+            return episode
+        episode = with_tokens(episode, self.chat)
+        if all(len(ids) <= self.chat.max_context for ids, _ in episode.contexts()):
+            return episode
+        log.warning("A teacher's episode is too long for the policy's context, so it counts only in the baseline.")
+        return replace(episode, turns=())
+
+
+def _shuffled(groups: Groups, seed: int) -> Groups:
+    stream = random.Random(seed)
+    scored = [[episode for episode in group if episode.reward is not None] for group in groups]
+    return [
+        [replace(e, reward=other.reward) for e, other in zip(group, stream.sample(group, len(group)), strict=True)]
+        for group in scored
+    ]
+
+
+def _ending(run_log: RunLog, at: Position, success_defined: bool) -> str:
+    """Say how training ended. A run that stalled fails here, once its test is stored."""
+    unscored = count_unscored(run_log.home, run_log.name)
+    if at.ended == "solved" and unscored:
+        log.warning(
+            f"Training ended after {at.step} steps, as the scored episodes tie at the top. "
+            f"It is not called solved, since {unscored} of its episodes are unscored."
+        )
+        return "finished"
+    if at.steps_without_signal == at.step and not at.ended and not at.steps_at_the_top:
+        log.warning("No group had signal in any step, so the policy has learnt nothing from its rewards.")
+    if at.ended == "stalled":
+        groups = at.steps_without_signal * run_log.settings.train.groups_per_step
+        raise RunError(
+            f"0 of {groups} groups have signal in the last {at.steps_without_signal} steps: each group's rewards "
+            f"tie, so there is nothing to learn from.\n{_cure_for_ties(unscored, success_defined)} "
+            f"The checkpoint and its test are kept: grpoctl show {run_log.name}"
+        )
+    return at.ended or "finished"
+
+
+def _cure_for_ties(unscored: int, success_defined: bool) -> str:
+    cure = (
+        "Give partial credit, raise --temperature or --num-generations, add a --teacher, "
+        "or warm-start with `grpoctl sft`."
+    )
+    if unscored:
+        return f"{unscored} episodes are unscored: for a wrong answer, return 0 and not None. {cure}"
+    return cure if success_defined else f"If they tie at the top, say so with --success 'NAME>=X'. {cure}"

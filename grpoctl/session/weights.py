@@ -1,0 +1,88 @@
+"""A run's model: its tokenizer, its weights and their sampler. Each loads on demand, so refusals are quick."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..core.errors import UsageError
+from ..core.settings import RolloutSettings
+from ..rollout.samplers.sampler import Sampler
+from .origins.references import Reference
+from .run_log import RunLog
+from .settings.sampling import local_sampler, server_sampler
+from .tokens import base_of
+
+if TYPE_CHECKING:
+    from ..models.base import Base
+    from ..models.policy import Policy
+    from ..rollout.chat import Chat
+    from .replica import Replica
+
+
+def open_chat(base: "Base", settings: RolloutSettings) -> "Chat":
+    from ..rollout.chat import Chat
+
+    max_context = settings.max_context or base.context_limit
+    if max_context > base.context_limit:
+        raise UsageError(f"rollout.max_context is {max_context}, but {base.name} takes {base.context_limit} tokens.")
+    return Chat(base.tokenizer, base.stop_ids, max_context, settings)
+
+
+class Weights:
+    """`start` is the policy that the run starts from. Servers live as long as `held`."""
+
+    replica: "Replica"  # From the first `load`.
+
+    def __init__(self, run_log: RunLog, start: Reference, held: ExitStack) -> None:
+        self._run_log, self.start, self._held = run_log, start, held
+        self._chat: Chat | None = None
+        self._policy: Policy | None = None
+        self._servers: Sampler | None = None
+
+    def load_chat(self) -> "Chat":
+        """Load the tokenizer, once. That pins it, and settles the model's revision."""
+        if self._chat:
+            return self._chat
+        run_log, settings = self._run_log, self._run_log.settings
+        run_log.report("Loading", 0, 1)
+        if settings.model.loader == "unsloth":
+            from ..models.unsloth_loader import import_unsloth
+
+            import_unsloth()
+        base = base_of(run_log.home, run_log.run)
+        if base.added_tokens and settings.sampler.kind in ("vllm", "sglang"):
+            raise UsageError(
+                f"{self.start.exact} adds tokens, which a server cannot load with an adapter. Use --sampler local, "
+                f"or give --model its merged copy: grpoctl export {self.start.exact} --merged --out DIR"
+            )
+        run_log.pin("the tokenizer", base.tokenizer.get_vocab())
+        run_log.amend({"model.revision": base.revision})
+        self._chat, self._added_tokens = open_chat(base, settings.rollout), base.added_tokens
+        return self._chat
+
+    def load(self, folder: Path | None, trainable: bool = False) -> "Policy":
+        """Make the weights in `folder`, on the base, the policy that plays from now on."""
+        self.load_chat()
+        from .replica import replica_for  # It brings in torch.
+
+        self._run_log.report("Loading", 0, 1)
+        self.replica = self.replica if self._policy else replica_for(self._run_log.run.kind)
+        self._policy = None  # So that the old weights are freed first.
+        self._policy = self.replica.load(self._run_log.settings, folder, trainable, self._added_tokens)
+        self._run_log.report("Loading", 1, 1)
+        return self._policy
+
+    def open_sampler(self) -> Sampler:
+        run_log, context = self._run_log, self.load_chat().max_context
+        if run_log.settings.sampler.kind == "local":
+            return local_sampler(self._loaded())
+        if not self._servers:
+            folder = run_log.home.folder(run_log.name)
+            self._servers = server_sampler(self._held, run_log.settings, folder, context, self._loaded, self._save)
+        return self._servers
+
+    def _save(self, folder: Path) -> None:
+        self.replica.save(folder)
+
+    def _loaded(self) -> "Policy":
+        return self._policy or self.load(self.start.folder)
