@@ -7,6 +7,8 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 KEY = "sk-test-0123456789abcdef"
+MODELS = ("big", "wise")
+ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class ChatServer(ThreadingHTTPServer):
@@ -18,16 +20,53 @@ class ChatServer(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        self.answer = lambda body: "Hello."
+        self.path, self.answer = "/v1/chat/completions", lambda body: "Hello."
         self.faults, self.requests = [], []
         self.delay = self.in_flight = self.most_in_flight = 0
         self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
 
+def check(body):
+    """Raise unless `body` names a model and holds a conversation in which each tool call has its result."""
+    if not (isinstance(body["model"], str) and body["messages"]):
+        raise ValueError("a request needs a model and messages")
+    unanswered = set()
+    for message in body["messages"]:
+        if message["role"] not in ROLES:
+            raise ValueError(f"there is no role {message['role']}")
+        if not (isinstance(message.get("content"), str | list) or message.get("tool_calls")):
+            raise ValueError("a message needs content")
+        if message["role"] == "tool":
+            unanswered.remove(message["tool_call_id"])
+        elif unanswered:
+            break
+        for call in message.get("tool_calls") or ():
+            if not isinstance(call["function"]["arguments"], str):
+                raise ValueError("a call's arguments are a string")
+            unanswered.add(call["id"])
+    if unanswered:
+        raise ValueError(f"the calls {unanswered} have no results")
+
+
 class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+    def serve(self):
+        data = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.path != self.server.path or self.command != "POST":
+            status = 405 if self.path == self.server.path else 404
+            return self.send(status, {"error": {"message": f"Invalid URL ({self.command} {self.path})"}})
+        try:
+            check(body := json.loads(data))
+        except (ValueError, LookupError, TypeError) as error:
+            return self.send(400, {"error": {"message": f"Invalid request: {error!r}"}})
+        if body["model"] not in MODELS:
+            return self.send(404, {"error": {"message": f"No model {body['model']}", "code": "model_not_found"}})
+        return self.complete(body)
+
+    do_GET = do_POST = do_PUT = do_DELETE = serve
+
+    def complete(self, body):
+        server = self.server
         with server.lock:
             server.requests.append(body)
             fault = server.faults.pop(0) if server.faults else None

@@ -105,8 +105,10 @@ class Handler(BaseHTTPRequestHandler):
         except Refusal as refusal:
             code = {"X-Error-Code": refusal.code} if refusal.code else {}
             self.reply({"error": refusal.message}, refusal.status, code)
+        except (ValueError, LookupError, TypeError) as error:
+            self.reply({"error": f"A malformed body: {error!r}"}, 400)
 
-    do_GET = do_HEAD = do_POST = do_PUT = serve
+    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = serve
 
     def log_message(self, *_):
         pass
@@ -142,6 +144,8 @@ class Handler(BaseHTTPRequestHandler):
     def create(self):
         asked = json.loads(self.body)
         kind, name = asked.get("type", "model"), f"{asked.get('organization') or USER}/{asked['name']}"
+        if kind not in ("model", "space", "dataset") or not re.fullmatch(r"[\w.-]+/[\w.-]{1,96}", name):
+            raise Refusal(400, "No such type of repo, or not a valid name")
         if (kind, name) in self.server.repos:
             raise Refusal(409, "You already created this repo")
         self.server.add(name, {}, kind, asked.get("private", False) or asked.get("visibility") == "private")
@@ -211,6 +215,8 @@ class Handler(BaseHTTPRequestHandler):
                 raise Refusal(412, "A commit has happened since")
             if key == "lfsFile" and value["oid"] not in self.server.objects:
                 raise Refusal(400, "An LFS pointer points to a file that does not exist")
+            if key == "deletedFile" and value["path"] not in files:
+                raise Refusal(404, "A file with this name doesn't exist", "EntryNotFound")
             if key == "deletedFile":
                 del files[value["path"]]
             elif key != "header":

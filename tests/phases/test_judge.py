@@ -140,6 +140,7 @@ def test_an_inherited_judge_stays_at_its_endpoint(cli, server, judged):
 def test_a_judge_has_its_own_endpoint_key_and_fields(cli, server, judged, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", KEY)
     monkeypatch.setenv("OPENAI_API_KEY", "sk-for-another-host")
+    server.path = "/v1/own/chat/completions"
     own = [f"base_url={server.url}/own", "key_variable=JUDGE_KEY", 'extra_body={"temperature": 0}']
     cli(*judged, "--seeds", "0", *(word for setting in own for word in ("--set", f"judge.{setting}")))
     assert server.requests[0]["temperature"] == 0

@@ -41,7 +41,7 @@ def gaps(cli):
 
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
 def test_each_version_is_loaded_under_a_new_name_and_is_the_learners_policy(cli, two_turns, serve, kind):
-    servers = [serve(), serve()]
+    servers = [serve(kind=kind), serve(kind=kind)]
     options = [word for server in servers for word in ("--server", server.url)]
     result = cli.json("train", *two_turns, *QUICK, "--sampler", kind, *options)
     assert len(gaps(cli)) == 3 and max(gaps(cli)) < 1e-4
@@ -80,6 +80,12 @@ def test_a_server_that_ignores_a_slight_adapter_cannot_evaluate_it(cli, letters,
 
 def test_a_server_with_another_model_is_refused(cli, letters, serve, tiny_models):
     assert "Sync error" in cli("eval", *letters, "--server", serve(tiny_models("qwen3")).url, status=1).output
+
+
+@pytest.mark.parametrize(("kind", "other"), [("vllm", "sglang"), ("sglang", "vllm")])
+def test_a_server_of_the_other_kind_is_refused(cli, letters, serve, kind, other):
+    output = cli("eval", *letters, "--sampler", kind, "--server", serve(kind=other).url, status=1).output
+    assert "answered 404" in output
 
 
 def test_a_server_that_dies_stops_the_run_resumably_unless_there_is_another(cli, letters, serve):
@@ -144,7 +150,7 @@ def test_max_gap_is_what_a_server_is_held_to(cli, letters, serve):
 
 @pytest.mark.parametrize(("kind", "overshoot"), [("vllm", 0), ("sglang", 2)])
 def test_a_server_stops_at_a_stop_string_and_takes_min_p(cli, letters, serve, kind, overshoot):
-    server = serve()
+    server = serve(kind=kind)
     server.overshoot = overshoot
     stops = [word for letter in "abcdefghijklmnopqrstuvwxyz" for word in ("--stop", letter)]
     options = [*letters, *stops, "--set", "rollout.min_p=0.01"]
