@@ -19,8 +19,8 @@ from pathlib import Path
 
 from grpoctl.envs.swe import Swe
 from grpoctl.envs.swe.bundled import bundled_problems
-from grpoctl.envs.swe.index import Problem
-from grpoctl.envs.swe.installing import write_folder
+from grpoctl.envs.swe.tasks.index import Problem
+from grpoctl.envs.swe.tasks.installing import write_folder
 
 from grpoctl import Context, Message, Task
 

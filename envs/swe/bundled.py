@@ -6,9 +6,9 @@ from pathlib import Path
 
 from grpoctl import Context, Split
 
-from .index import Index, Problem
-from .mining import mine
-from .project import Project, read_folder
+from .tasks.index import Index, Problem
+from .tasks.mining import mine
+from .tasks.project import Project, read_folder
 
 FOLDER = Path(__file__).with_name("packages")
 PACKAGES: dict[Split, tuple[str, ...]] = {

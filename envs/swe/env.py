@@ -10,10 +10,10 @@ from grpoctl import Env, Message, Sandbox, Split, Step, Task, UsageError, conten
 from . import scripts
 from .grading import Grade, efficiency, grade
 from .hidden import hidden_calls
-from .index import Problem
 from .repl import Repl, capped, steady
 from .replies import code_blocks
 from .stubs import Stub, make_stub
+from .tasks.index import Problem
 
 DIFF_LINES, PATCH_CHARACTERS = 2000, 8000
 LISTED = 3
@@ -112,7 +112,7 @@ class Swe(Env):
     def _problems(self) -> Mapping[Split, Sequence[Problem]]:
         # Imported here, as `python -m` warns about a module that its package has already imported.
         from .bundled import bundled_problems
-        from .repos import repo_problems
+        from .tasks.repos import repo_problems
 
         return bundled_problems() if self._repo is None else repo_problems(self._repo, self._install, self.context)
 

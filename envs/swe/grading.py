@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from grpoctl import Context, open_sandbox
 
 from .hidden import unearned_tests
-from .index import Problem, file_of
-from .project import Project, is_configuration, is_test
+from .tasks.index import Problem, file_of
+from .tasks.project import Project, is_configuration, is_test
 from .testing import Pytest, Report, reaching
 
 MAX_SOURCE_BYTES = 4 << 20

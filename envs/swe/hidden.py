@@ -13,9 +13,9 @@ from typing import Any
 from grpoctl import Context, RunError, Sandbox, content_id, open_sandbox
 
 from .cache import made_once
-from .index import Problem
 from .programs import NotStarted, Program
-from .project import Project
+from .tasks.index import Problem
+from .tasks.project import Project
 
 FORMAT = 2
 """Raise it when the calls are made or stored in another way."""

@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 
 from .hidden import Calls
-from .index import Problem
 from .stubs import Stub, functions
+from .tasks.index import Problem
 
 _SUBMIT = 'report = run_tests()\nprint(report)\nif "failed" not in report:\n    FINAL()'
 

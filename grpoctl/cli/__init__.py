@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from ..core.streams import outlast_readers
+from ..core.streams import survive_closed_streams
 from ..session.launch import take_part
 from . import (
     check,
@@ -72,7 +72,7 @@ def _root(
 
 
 def main() -> None:
-    outlast_readers()
+    survive_closed_streams()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         take_part()

@@ -49,7 +49,7 @@ def _print(results: dict[str, Any]) -> None:
 
 
 def _print_pass_at_k(rows: list[dict[str, Any]]) -> None:
-    """pass@1 alone would only repeat the success rate."""
+    """Print pass@k if there is a k above 1: pass@1 alone would only repeat the success rate."""
     if len(rows) > 1:
         cells = [[f"pass@{row['k']}", row["tasks"], *(number(row[side], ".1%") for side in "ab")] for row in rows]
         print_table(["", "tasks", "A", "B"], cells)

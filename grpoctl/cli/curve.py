@@ -10,7 +10,7 @@ MARKS = {"reward": ("*", "training"), "val/reward": ("o", "validation")}
 
 
 def reward_curve(metrics: Mapping[str, Sequence[tuple[int, float]]]) -> list[str]:
-    """No lines under two steps. Steps that share a column are averaged."""
+    """The curve's lines, or none under two steps. Steps that share a column are averaged."""
     series = {name: [point for point in metrics.get(name, ()) if math.isfinite(point[1])] for name in MARKS}
     steps = sorted({step for points in series.values() for step, _ in points})
     if len(steps) < 2:

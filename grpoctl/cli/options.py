@@ -23,12 +23,12 @@ TEXTS = ("system", "prefill", "stop")
 
 
 def _with_line_breaks(typed: str | list[str]) -> str | list[str]:
-    """A shell hands on `\\n` as two characters."""
+    """Turn `\\n`, which a shell hands on as two characters, into a line break."""
     return re.sub(LINE_BREAK, "\n", typed) if isinstance(typed, str) else [re.sub(LINE_BREAK, "\n", t) for t in typed]
 
 
 def _without_types(parameters: list[Any]) -> list[Any]:
-    """Typer would show `<bool>` beside a flag, as if it took a value."""
+    """Hide types in the help, where Typer would show `<bool>` beside a flag as if it took a value."""
     for parameter in parameters:
         if getattr(parameter, "is_flag", False):
             parameter.metavar = ""
@@ -45,7 +45,7 @@ class Command(TyperCommand):
         return _without_types(super().get_params(ctx))
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Of an option that is given twice, the parser keeps the last value without a word."""
+        """Refuse an option that is given twice, of which the parser would silently keep the last value."""
         order = [] if ctx.resilient_parsing else self.make_parser(ctx).parse_args(list(args))[2]
         for option, count in Counter[Any](order).items():
             if count > 1 and option.opts[0] in SOURCES:

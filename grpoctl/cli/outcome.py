@@ -62,7 +62,7 @@ def _fail(message: str, error: BaseException, status: int, as_json: bool) -> NoR
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Replace NaN and infinity, which JSON does not have."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -112,7 +112,7 @@ def _print_messages(episode: dict[str, Any]) -> None:
 
 
 def _print_tokens(spans: list[dict[str, Any]]) -> None:
-    """Brackets as well as colour, which a pipe would lose."""
+    """Print the tokens, marked by brackets as well as by colour, which a pipe would lose."""
     line("The policy sampled the tokens in ⟦ ⟧, and only those carry loss.", "dim")
     pieces = (plain(f"⟦{span['text']}⟧", "green") if span["trained"] else plain(span["text"]) for span in spans)
     out.print(Text.assemble(*pieces), soft_wrap=True)

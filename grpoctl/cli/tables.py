@@ -106,7 +106,6 @@ def print_difference(difference: Mapping[str, Any], metric: str = "reward", *sid
 
 
 def print_result(result: Mapping[str, Any]) -> None:
-    """Of any kind of run."""
     if "mean_reward" in result:
         print_figures({f"{result['run']} ({result['split']})": result})
         print_slices(result)

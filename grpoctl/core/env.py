@@ -48,13 +48,22 @@ class Context:
 
 
 class Env:
-    """One play of one task. The engine makes a new object for every episode, so keep `__init__` cheap.
+    """One play of one task. A subclass must define two methods, `reset` and `step`. All the rest is optional.
 
-    Keyword arguments of `__init__` come from `--env-arg`. `context` is set before `__init__` runs.
+    The engine makes a new object for every episode, so keep `__init__` cheap. Its keywords come from `--env-arg`.
     An exception from any method is the environment's failure and is never scored: score the policy's mistakes.
     """
 
+    def reset(self, task: Task) -> list[Message]:
+        """Required. Start the episode and give the prompt. The same task must give the same start."""
+        raise NotImplementedError(f"{type(self).__name__} must define reset(task)")
+
+    def step(self, reply: Message) -> Step:
+        """Required. Answer the policy's reply with a reward and the next messages, or end the episode."""
+        raise NotImplementedError(f"{type(self).__name__} must define step(reply)")
+
     context: Context
+    """What the run tells its environment. It is set before `__init__` runs."""
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Settings by dotted key, such as `{"rollout.max_turns": 6}`."""
@@ -85,14 +94,6 @@ class Env:
         """A split's tasks in a fixed order. By default they hold only a seed, and no two splits share one."""
         seeds = {"train": range(10_000), "val": range(10_000, 10_100), "test": range(20_000, 20_100)}[split]
         return [Task(id=f"seed-{seed}", seed=seed) for seed in seeds]
-
-    def reset(self, task: Task) -> list[Message]:
-        """Start the episode and give the prompt. The same task must give the same start."""
-        raise NotImplementedError(f"{type(self).__name__} must define reset(task)")
-
-    def step(self, reply: Message) -> Step:
-        """React to the policy's reply."""
-        raise NotImplementedError(f"{type(self).__name__} must define step(reply)")
 
     def stop(self) -> Step:
         """Give the last reward of an episode that ran out of turns, tokens or time before it was done."""

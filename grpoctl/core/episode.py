@@ -25,7 +25,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Episode:
-    """`reward` is None after an error, and where no reward function applied.
+    """One play of a task. `reward` is None after an error, and where no reward function applied.
 
     Until `graded`, `reward` and `parts` hold only the environment's share. `group` is the group's place in its pass.
     `restarts` are the places in `messages` at which the environment began a new context. A `teacher` played

@@ -4,7 +4,7 @@ import re
 
 
 def number(value: float | None, form: str = ".3f") -> str:
-    """A percentage gets the digits that it takes to tell it from 0% and 100%: 499 of 500 is 99.8%."""
+    """Format a number. A percentage gets the digits that tell it from 0% and 100%: 499 of 500 is 99.8%."""
     if value is None:
         return ""
     if not (percent := re.fullmatch(r"\.(\d)%", form)) or not 1e-9 < value < 1 - 1e-9:

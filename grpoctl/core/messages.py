@@ -71,7 +71,7 @@ class Message:
 
 
 def _thought_and_text(content: str) -> tuple[str, str]:
-    """A lone closing tag also ends a thought: an endpoint, or a run of 0.1.0, does not say that one was opened."""
+    """Split a reply. A lone closing tag also ends a thought: endpoints and 0.1.0 runs mark no opening."""
     thoughts: list[str] = []
     said: list[str] = []
     start = place = 0

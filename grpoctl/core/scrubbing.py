@@ -40,13 +40,13 @@ def _add(*spellings: Iterable[str]) -> None:
 
 
 def scrubbed(value: Any) -> Any:
-    """Users' and models' text, at any depth of a JSON value. Only what cannot be there by chance is taken out."""
+    """A JSON value without secrets, at any depth. Only what cannot be there by chance is taken out."""
     pattern = distinctive(_known)
     return _scrubbed(value, pattern) if pattern else value
 
 
 def scrubbed_error(text: str) -> str:
-    """Nothing learns from an error, so it also loses short secrets, cut ones, and what only looks like one."""
+    """An error without secrets. Nothing learns from it, so short ones, cut ones and look-alikes go too."""
     for span in reversed(joined([*spans_of(_in_errors(_known), text), *secrets_in(text)])):
         text = f"{text[: span.start]}{SCRUBBED}{text[span.end :]}"
     return text

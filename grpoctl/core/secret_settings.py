@@ -40,7 +40,7 @@ def restored(settings: Mapping[str, Any], secrets: Secrets) -> Table:
 
 
 def revealed(settings: Mapping[str, Any]) -> Table:
-    """With every variable read. The result is for use, and must never be stored."""
+    """The settings with every variable read. They are for use, and must never be stored."""
     places = marks(settings)
     if missing := [variable for variable in places if not os.environ.get(variable)]:
         raise UsageError(
@@ -58,7 +58,7 @@ def revealed(settings: Mapping[str, Any]) -> Table:
 
 
 def comparable(settings: Mapping[str, Any]) -> Table:
-    """Equal for settings that differ only in their secrets, or in how those were given."""
+    """A form that is equal for settings that differ only in their secrets, or in how those were given."""
 
     def blank(key: str, value: Any) -> Any:
         if _is_reference(key, value) and _named_secret(key, value):
@@ -91,7 +91,7 @@ class _Marker:
         return value
 
     def by_value(self, key: str, value: Any) -> Any:
-        """The shell may have put a secret under any name, as in `--env-arg header=$API_KEY`."""
+        """Mark known secrets under any name, as the shell leaves them in `--env-arg header=$API_KEY`."""
         if isinstance(value, str) and (ARGUMENTS.fullmatch(key) or key.startswith(PROSE)):
             return self._marked(key, value, spans_of(distinctive(self._values), value))
         return value
@@ -107,8 +107,8 @@ class _Marker:
         return marked + text[place:]
 
     def _mark(self, key: str, secret: str | int) -> str:
-        stem = f"GRPOCTL_{snake_case(key.replace('.args.', '.', 1)).upper()}"
-        names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+        base = f"GRPOCTL_{snake_case(key.replace('.args.', '.', 1)).upper()}"
+        names = itertools.chain([base], (f"{base}_{number}" for number in itertools.count(2)))
         self._taken.add(variable := next(name for name in names if name not in self._taken))
         self.secrets[variable] = str(secret)
         self._values |= {str(secret)}
@@ -117,7 +117,7 @@ class _Marker:
 
 
 def _mapped(table: Mapping[str, Any], change: Callable[[str, Any], Any]) -> Table:
-    """`change` gets each text and whole number, with its dotted key. In a list, `--flag` names what follows it."""
+    """Apply `change` to each text and whole number, with its dotted key. In a list, `--flag` names the next item."""
 
     def walk(key: str, value: Any) -> Any:
         if not value or isinstance(value, (bool, float)):  # Most settings, and every listing of runs comes here.

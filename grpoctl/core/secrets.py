@@ -72,7 +72,7 @@ def _candidates(text: str) -> Iterator[Span]:
 
 
 def joined(spans: list[Span]) -> list[Span]:
-    """In order, with those that overlap as one."""
+    """The spans in order, with those that overlap merged."""
     result: list[Span] = []
     for span in sorted(spans):
         if result and span.start < result[-1].end:

@@ -1,4 +1,4 @@
-"""Standard streams that outlast their readers, so that `2>&-` or `| head` ends no run and fails no episode."""
+"""Standard streams that survive being closed, so that `2>&-` or `| head` ends no run and fails no episode."""
 
 import io
 import os
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class _Output(io.FileIO):
-    """What cannot be written is dropped, if the error is one of `tolerated`."""
+    """A stream that drops what it cannot write, if the error is one of `tolerated`."""
 
     def __init__(self, descriptor: int, tolerated: type[OSError]) -> None:
         super().__init__(descriptor, "w", closefd=False)
@@ -23,8 +23,8 @@ class _Output(io.FileIO):
             return len(data)
 
 
-def outlast_readers(results: bool = True) -> None:
-    """For a process of our own. Where stdout carries `results`, a full disk under it is still an error."""
+def survive_closed_streams(results: bool = True) -> None:
+    """Make this process survive closed streams. Where stdout carries `results`, a full disk is still an error."""
     # Else the next file that is opened would take a closed stream's number, and get what is printed.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
@@ -34,7 +34,7 @@ def outlast_readers(results: bool = True) -> None:
 
 
 def discard(descriptor: int) -> None:
-    """From now on, what is written to it goes nowhere."""
+    """Point a descriptor at /dev/null."""
     with Path(os.devnull).open("wb") as nowhere:
         os.dup2(nowhere.fileno(), descriptor)
 

@@ -14,7 +14,7 @@ from ..core.streams import discard
 
 class Messages(Console):
     def on_broken_pipe(self) -> None:
-        """Rich would exit, and with that end the run of a program that called us."""
+        """Go on without output. Rich would exit, and so end the run of a program that called us."""
         discard(self.file.fileno())
 
 
@@ -29,7 +29,7 @@ def plain(value: object, style: str = "") -> Text:
 
 
 def say(message: object, style: str = "") -> None:
-    """A message on stderr, unwrapped, so that a command in it can be copied."""
+    """Print a message on stderr, unwrapped, so that a command in it can be copied."""
     err.print(plain(message, style), soft_wrap=True)
 
 

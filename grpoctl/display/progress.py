@@ -56,7 +56,7 @@ class Display:
 
 
 class NotebookDisplay(Display):
-    """The bars are one output of the cell, which is replaced. Rich's own way would need ipywidgets."""
+    """Shows the bars as one output of the cell, which it replaces. Rich's own way would need ipywidgets."""
 
     _output: Any = None
     _drawn = 0.0

@@ -16,7 +16,7 @@ NO_PREFILL = "An openai: endpoint cannot continue a reply, so it takes no prefil
 
 
 class ApiPolicy:
-    """A `teacher` is sent no template arguments, which are for the template of the model that learns."""
+    """Asks an endpoint for each reply. A `teacher` is sent no template arguments, which are for the learner's model."""
 
     def __init__(
         self, endpoint: Endpoint, settings: RolloutSettings, temperature: float, teacher: bool = False
@@ -48,7 +48,7 @@ class ApiPolicy:
 
 
 def _written(call: Mapping[str, Any]) -> str:
-    """In the plain format. Arguments that are not JSON stay as they are, and so fail as the policy's mistake."""
+    """A tool call in the plain format. Arguments that are not JSON stay so, and fail as the policy's mistake."""
     function = call["function"]
     arguments = function.get("arguments") or "{}"
     text = arguments if isinstance(arguments, str) else json.dumps(arguments)
@@ -56,7 +56,7 @@ def _written(call: Mapping[str, Any]) -> str:
 
 
 def _conversation(messages: Sequence[Message], tools: bool) -> list[dict[str, Any]]:
-    """The API insists that calls and results pair up by id. What does not pair up goes as plain text."""
+    """The messages for the API, where calls and results must pair up by id. What does not pair goes as text."""
     sent: list[dict[str, Any]] = []
     unanswered: list[str] = []
     for place, message in enumerate(messages):

@@ -25,7 +25,7 @@ LONG_TEXT, MARGIN = 1 << 16, 256
 
 @dataclass(frozen=True)
 class Cue:
-    """What asks for a reply: the template's `text`, the `prefill` after it, and the `ids` that both add."""
+    """A generation prompt: the template's `text`, the `prefill` after it, and the `ids` that both add."""
 
     ids: list[int]
     text: str
@@ -116,7 +116,7 @@ class Chat:
         if not tools:
             return self.ids(text, add_special_tokens=False, split_special_tokens=True)
         with self._lock:
-            text = self._tools.respelled(self._disarm(text))
+            text = self._tools.respelled(self._escape(text))
         return self._encode(text)
 
     def ids(self, text: str, **options: bool) -> list[int]:
@@ -133,7 +133,7 @@ class Chat:
         return Cue(self._encode(text + prefill), text, prefill, arguments)
 
     def _arguments_of(self, prompt: Sequence[Message]) -> dict[str, Any]:
-        return self._arguments.under(self._disarm(prompt[0].extra.get(TEMPLATE_ARGS)) if prompt else None)
+        return self._arguments.under(self._escape(prompt[0].extra.get(TEMPLATE_ARGS)) if prompt else None)
 
     def _ending(self, reply_ids: Sequence[int]) -> list[int]:
         """The stop token that ends a reply, after whatever the template puts before it. Empty: it was cut off."""
@@ -149,7 +149,7 @@ class Chat:
         return after
 
     def _render(self, messages: Sequence[Message], arguments: Mapping[str, Any], ask: bool = True) -> str:
-        shown = [self._disarm(unmarked(message.to_dict(), TEMPLATE_ARGS)) for message in messages]
+        shown = [self._escape(unmarked(message.to_dict(), TEMPLATE_ARGS)) for message in messages]
         try:
             with self._lock:
                 shown, tools = self._tools.adapted(shown)
@@ -171,12 +171,12 @@ class Chat:
             f"{cure}, or give another template with --chat-template FILE."
         )
 
-    def _disarm(self, value: Any) -> Any:
+    def _escape(self, value: Any) -> Any:
         """Break up special tokens anywhere in a message, so that they cannot be taken for the template's own."""
         if isinstance(value, Mapping):
-            return {self._disarm(key): self._disarm(item) for key, item in value.items()}
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._disarm(item) for item in value]
+            return [self._escape(item) for item in value]
         if not isinstance(value, str):
             return value
         text = value.encode(errors="replace").decode()  # Tokenizers reject lone surrogates.
@@ -187,17 +187,17 @@ class Chat:
             return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def _encode(self, text: str) -> list[int]:
-        return self._bounded(self._encode_disarmed, text)
+        return self._bounded(self._encode_escaped, text)
 
     def _bounded(self, encode: Callable[[str], Sequence[int]], text: str) -> list[int]:
-        """Tokenizing takes some 200 bytes of memory for each character."""
+        """Encode only until the context overflows: tokenizing takes some 200 bytes for each character."""
         size = LONG_TEXT
         with self._lock:
             while len(ids := encode(text[:size])) <= self.max_context + MARGIN and size < len(text):
                 size *= 2
         return list(ids)
 
-    def _encode_disarmed(self, text: str) -> list[int]:
+    def _encode_escaped(self, text: str) -> list[int]:
         if MARKER not in text:
             return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
         ids: list[int] = []

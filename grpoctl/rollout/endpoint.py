@@ -36,7 +36,7 @@ def full_url(url: str | None) -> str:
 
 
 def check_endpoint(url: str | None, key_variable: str | None) -> None:
-    """Settings are stored, so they must not be able to hold a key. The messages do not repeat them either."""
+    """Refuse settings that could hold a key, since they are stored. The messages do not repeat them either."""
     try:
         parts = urlsplit(url or "http://unset")
     except ValueError:
@@ -48,7 +48,7 @@ def check_endpoint(url: str | None, key_variable: str | None) -> None:
 
 
 class Endpoint:
-    """Safe to share between threads. The client retries 429s, 5xx and time-outs, and heeds Retry-After."""
+    """A thread-safe chat client, which retries 429s, 5xx and time-outs, and heeds Retry-After."""
 
     def __init__(self, model: str, settings: ApiSettings) -> None:
         import openai
@@ -94,7 +94,7 @@ class Endpoint:
         return _first_choice(self._hidden(response.text), self.url)
 
     def _quoted(self, error: Exception) -> str:
-        """Before it is cut short, which could leave a part of a secret."""
+        """The error's text without secrets. Scrub before cutting it short, which could leave a part of one."""
         return scrubbed_error(self._hidden(str(error)))
 
     def _hidden(self, text: str) -> str:

@@ -29,8 +29,8 @@ LEAVE_SECONDS = 1.0
 
 
 @dataclass(eq=False)
-class Seat:
-    """An episode in play. Once it is stuck it has a `verdict`, and nothing else that its thread says counts."""
+class Rollout:
+    """An episode in progress. A stuck one gets a `forced_result`, and all else from its thread is ignored."""
 
     play: Play
     attempt: int
@@ -38,7 +38,7 @@ class Seat:
     answers: queue.SimpleQueue[bool] = field(default_factory=queue.SimpleQueue)
     stream: object = None
     awaited_until: float = field(default_factory=lambda: time.monotonic() + GATHER_SECONDS)
-    verdict: Episode | None = None
+    forced_result: Episode | None = None
 
 
 class Engine:
@@ -55,9 +55,9 @@ class Engine:
         self._make_env, self._policy, self._limits, self._seed = make_env, policy, limits, seed
         self._teacher = teacher
         self._sampler = policy.sampler if isinstance(policy, Model) else None
-        self._events: queue.SimpleQueue[tuple[Seat, Request | Episode | BaseException]] = queue.SimpleQueue()
-        self._seats: set[Seat] = set()
-        self._sampling: dict[Request, Seat] = {}
+        self._events: queue.SimpleQueue[tuple[Rollout, Request | Episode | BaseException]] = queue.SimpleQueue()
+        self._rollouts: set[Rollout] = set()
+        self._sampling: dict[Request, Rollout] = {}
 
     def play(self, blanks: Iterable[Episode]) -> Generator[Episode | None, None, None]:
         """Yield each episode as it ends, and None between times, so that the caller can see to other things."""
@@ -66,11 +66,11 @@ class Engine:
             cleanup.callback(self._cancel)
             serving = False
             while True:
-                while len(self._seats) < self._limits.max_concurrency and (blank := next(waiting, None)):
+                while len(self._rollouts) < self._limits.max_concurrency and (blank := next(waiting, None)):
                     self._start(blank)
-                if not self._seats:
+                if not self._rollouts:
                     return
-                self._give_up_on_the_stuck()
+                self._enforce_turn_timeout()
                 if (event := self._next_event()) is not None:
                     if self._sampler and not serving and isinstance(event[1], Request):  # A stored pass needs none.
                         cleanup.enter_context(self._sampler.serving())
@@ -82,91 +82,90 @@ class Engine:
                 yield None
 
     def _start(self, blank: Episode, attempt: int = 0) -> None:
-        seat = Seat(Play(blank, self._limits), attempt)
-        seat.thread = threading.Thread(target=self._work, args=(seat,), daemon=True)
-        self._seats.add(seat)
-        seat.thread.start()
+        rollout = Rollout(Play(blank, self._limits), attempt)
+        rollout.thread = threading.Thread(target=self._work, args=(rollout,), daemon=True)
+        self._rollouts.add(rollout)
+        rollout.thread.start()
 
-    def _work(self, seat: Seat) -> None:
+    def _work(self, rollout: Rollout) -> None:
         try:
-            self._events.put((seat, seat.play.run(self._make_env, partial(self._player, seat))))
+            self._events.put((rollout, rollout.play.run(self._make_env, partial(self._player, rollout))))
         except BaseException as error:
-            self._events.put((seat, error))
+            self._events.put((rollout, error))
 
-    def _player(self, seat: Seat, env: Env) -> Player:
-        if self._teacher and seat.play.blank.teacher:
-            return ScriptedPlayer(partial(seat.play.call, self._teacher, env), self._limits.stop)
-        if not isinstance(self._policy, Model):
-            return ScriptedPlayer(partial(seat.play.call, self._policy, env), self._limits.stop)
+    def _player(self, rollout: Rollout, env: Env) -> Player:
+        blank = rollout.play.blank
+        policy = self._teacher if self._teacher and blank.teacher else self._policy
+        if not isinstance(policy, Model):
+            return ScriptedPlayer(partial(rollout.play.call, policy, env), self._limits.stop)
 
         def sample(request: Request) -> None:
-            self._events.put((seat, request))
-            if not seat.answers.get():
+            self._events.put((rollout, request))
+            if not rollout.answers.get():
                 raise Cancelled
 
-        blank = seat.play.blank
-        return ModelPlayer(self._policy, derive_seed(self._seed, blank.step, blank.task.id, blank.sample), sample)
+        return ModelPlayer(policy, derive_seed(self._seed, blank.step, blank.task.id, blank.sample), sample)
 
-    def _next_event(self) -> tuple[Seat, Request | Episode | BaseException] | None:
-        patience = POLL_SECONDS
-        if self._sampling:  # Each seat has its own deadline, so a slow environment is waited for once a turn.
-            patience = max(seat.awaited_until for seat in self._seats) - time.monotonic()
+    def _next_event(self) -> tuple[Rollout, Request | Episode | BaseException] | None:
+        timeout = POLL_SECONDS
+        if self._sampling:  # Each rollout has its own deadline, so a slow environment is waited for once a turn.
+            timeout = max(rollout.awaited_until for rollout in self._rollouts) - time.monotonic()
         try:
-            return self._events.get(timeout=max(patience, 0))
+            return self._events.get(timeout=max(timeout, 0))
         except queue.Empty:
             return None
 
-    def _handle(self, seat: Seat, event: Request | Episode | BaseException) -> Episode | None:
-        if seat not in self._seats or (seat.verdict and event is not seat.verdict):
+    def _handle(self, rollout: Rollout, event: Request | Episode | BaseException) -> Episode | None:
+        if rollout not in self._rollouts or (rollout.forced_result and event is not rollout.forced_result):
             return None
         if isinstance(event, BaseException):
             raise event
         stream = event.stream if isinstance(event, Request) else None
-        if self._sampler and seat.stream not in (None, stream):
-            self._sampler.release(seat.stream)
+        if self._sampler and rollout.stream not in (None, stream):
+            self._sampler.release(rollout.stream)
         if isinstance(event, Request):
             assert self._sampler is not None
-            seat.stream, seat.awaited_until, self._sampling[event] = stream, 0.0, seat
+            rollout.stream, rollout.awaited_until, self._sampling[event] = stream, 0.0, rollout
             self._sampler.submit(event)
             return None
-        self._dismiss(seat)
-        if event.outcome == "error" and seat.attempt < self._limits.retries:
-            self._start(seat.play.blank, seat.attempt + 1)
+        self._remove(rollout)
+        if event.outcome == "error" and rollout.attempt < self._limits.retries:
+            self._start(rollout.play.blank, rollout.attempt + 1)
             return None
         return event
 
     def _answer(self, finished: list[Request]) -> None:
         for request in finished:
-            seat = self._sampling.pop(request)
-            seat.awaited_until = time.monotonic() + GATHER_SECONDS
-            seat.answers.put(True)
+            rollout = self._sampling.pop(request)
+            rollout.awaited_until = time.monotonic() + GATHER_SECONDS
+            rollout.answers.put(True)
 
-    def _give_up_on_the_stuck(self) -> None:
+    def _enforce_turn_timeout(self) -> None:
         limit, now = self._limits.turn_timeout, time.monotonic()
-        for seat in self._seats:
-            if (since := seat.play.called_at) is not None and now - since > limit and not seat.verdict:
+        for rollout in self._rollouts:
+            if (since := rollout.play.called_at) is not None and now - since > limit and not rollout.forced_result:
                 error = f"TimeoutError: the environment did not answer within {limit:g} s (rollout.turn_timeout)"
-                seat.play.cancelled = True
-                seat.verdict = seat.play.result or seat.play.failed(error)  # A result: only close() is stuck.
-                threading.Thread(target=self._abandon, args=(seat, seat.verdict), daemon=True).start()
+                rollout.play.cancelled = True
+                rollout.forced_result = rollout.play.result or rollout.play.failed(error)  # Only close() may be stuck.
+                threading.Thread(target=self._abandon, args=(rollout, rollout.forced_result), daemon=True).start()
 
-    def _abandon(self, seat: Seat, verdict: Episode) -> None:
-        """The seat stays taken while its environment closes, so that `max_concurrency` also bounds those."""
-        _close([seat.play])
-        self._events.put((seat, verdict))
+    def _abandon(self, rollout: Rollout, forced_result: Episode) -> None:
+        """Close a stuck episode's environment, and only then end it, so that `max_concurrency` bounds those too."""
+        _close([rollout.play])
+        self._events.put((rollout, forced_result))
 
-    def _dismiss(self, seat: Seat) -> None:
-        self._seats.remove(seat)
-        seat.play.cancelled = True
-        seat.answers.put(False)
+    def _remove(self, rollout: Rollout) -> None:
+        self._rollouts.remove(rollout)
+        rollout.play.cancelled = True
+        rollout.answers.put(False)
 
     def _cancel(self) -> None:
-        seats = list(self._seats)
-        for seat in seats:
-            self._dismiss(seat)
-        _join([seat.thread for seat in seats], LEAVE_SECONDS)
-        _close([seat.play for seat in seats if seat.thread.is_alive()])
-        _join([seat.thread for seat in seats], LEAVE_SECONDS)  # Some were in their own close() all along.
+        rollouts = list(self._rollouts)
+        for rollout in rollouts:
+            self._remove(rollout)
+        _join([rollout.thread for rollout in rollouts], LEAVE_SECONDS)
+        _close([rollout.play for rollout in rollouts if rollout.thread.is_alive()])
+        _join([rollout.thread for rollout in rollouts], LEAVE_SECONDS)  # Some were in their own close() all along.
 
 
 def _advanced(sampler: Sampler) -> list[Request]:
@@ -179,7 +178,7 @@ def _advanced(sampler: Sampler) -> list[Request]:
 
 
 def _close(plays: Iterable[Play]) -> None:
-    """A thread cannot be killed. Closing its environment from another frees what it holds."""
+    """Close the environments from other threads. A stuck thread cannot be killed, but this frees what it holds."""
     closers = [threading.Thread(target=play.close, daemon=True) for play in plays]
     for closer in closers:
         closer.start()

@@ -72,7 +72,7 @@ class Pass:
             yield self._next_graded()
 
     def grade(self, groups: Iterable[list[Episode]]) -> Generator[list[Episode], None, None]:
-        """The same for stored groups that need no play. Only a few are in memory at a time."""
+        """Yield stored groups, which need no play, once they are graded. Only a few are in memory at a time."""
         for members in groups:
             self._settle(members)
             while not self._graded.empty():

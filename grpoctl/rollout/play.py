@@ -26,7 +26,7 @@ class Cancelled(BaseException):
 
 
 class Play:
-    """Fills in `blank`, an episode that so far has only its task and its place."""
+    """Plays one episode, filling in `blank`, which so far has only its task and its place."""
 
     def __init__(self, blank: Episode, limits: RolloutSettings) -> None:
         self.blank, self.limits = blank, limits
@@ -42,7 +42,7 @@ class Play:
         self._began = time.monotonic()
 
     def run(self, make_env: Callable[[], Env], make_player: Callable[[Env], Player]) -> Episode:
-        """Any failure but the user's own mistake comes back as an episode with outcome `error`."""
+        """Play to the end. Any failure but the user's own mistake comes back as an episode with outcome `error`."""
         try:
             self.env = env = self.call(make_env)
             self.result = self._scored(self._converse(env, make_player(env)), env.rewarded)
@@ -55,7 +55,7 @@ class Play:
         return self.result
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
-        """Run someone else's code, in sight of the engine's watch for calls that never return."""
+        """Call the environment or a script, under the engine's time limit for a turn."""
         if self.cancelled:
             raise Cancelled
         return self._watched(function, *args)
@@ -139,7 +139,7 @@ class Play:
 
 
 def _stored(reply: Reply) -> Message:
-    """The text as it was written. Grading has no tokenizer, so calls that it could not read from that go with it."""
+    """The reply as a message, with any tool calls that grading, having no tokenizer, could not read from its text."""
     message = Message("assistant", reply.text, reply.extra)
     if reply.parsed and (calls := reply.parsed.extra["tool_calls"]) != read_plain(tagged(message)).extra["tool_calls"]:
         return replace(message, extra={**message.extra, CALLS: calls})
@@ -147,7 +147,7 @@ def _stored(reply: Reply) -> Message:
 
 
 def _checked(step: object, source: str) -> Step:
-    """A copy that can be summed and stored, and that the environment can no longer change."""
+    """Validate a step, and give a copy that can be summed and stored and that the environment cannot change."""
     if not isinstance(step, Step):
         raise TypeError(f"{source} must return a grpoctl.Step, not {step!r:.100}")
     for name, flag in {"done": step.done, "restart": step.restart, "success": step.success}.items():

@@ -27,8 +27,6 @@ class Reply:
 
 
 class Player(Protocol):
-    """Plays one episode."""
-
     def reply(self, shown: Sequence[Message], restart: bool) -> Reply | None:
         """Answer the messages shown since the last reply, or since `restart`. None: they overflow the context."""
 
@@ -77,7 +75,7 @@ class ModelPlayer:
 
 
 class ScriptedPlayer:
-    """A script sees a prompt's own prefill as the last message, and may go on from it or write the whole reply."""
+    """Replies by a script. It sees a prefill as the last message, and may go on from it or write the whole reply."""
 
     def __init__(self, script: Callable[[Sequence[Message]], Reply | None], stop: Sequence[str] = ()) -> None:
         self._script, self._stop = script, stop

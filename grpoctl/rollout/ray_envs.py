@@ -20,11 +20,11 @@ from ..inputs.code.plugins import code_hash, find_env, instantiate
 CLOSE_SECONDS = 30
 
 
-class Host:
-    """An actor, for one episode."""
+class EnvActor:
+    """A Ray actor that holds one episode's environment."""
 
     def open(self, settings: EnvSettings, context: Context, code: str | bytes | None) -> tuple[Any, bool]:
-        """`code` is the hash of the class's file, or the pickle of a class that was given as an object."""
+        """Make the environment. `code` is the hash of its file, or the pickle of a class given as an object."""
         if not isinstance(code, bytes) and code_hash(settings.name) != code:
             raise UsageError(f"{settings.name} differs on a Ray worker. Give every node the same file, at that path.")
         env_class = pickle.loads(code) if isinstance(code, bytes) else find_env(settings.name)
@@ -36,7 +36,7 @@ class Host:
 
 
 class RemoteEnv(Env):
-    """A lost worker raises like any failing environment, so the engine plays the episode again, on another."""
+    """A proxy for an environment on Ray. A lost worker raises, so the engine plays the episode again on another."""
 
     def __init__(self, ray: Any, actor_class: Any, *opening: Any) -> None:
         self._ray, self._actor, self._opening = ray, actor_class.remote(), opening
@@ -102,7 +102,7 @@ def remote_envs(settings: RaySettings, env: EnvSettings, context: Context) -> It
     try:
         # The second thread lets close() reach an environment that is stuck.
         options = {"num_cpus": settings.cpus, "resources": settings.resources, "max_concurrency": 2}
-        actor_class = ray.remote(scheduling_strategy="SPREAD", **options)(Host)
+        actor_class = ray.remote(scheduling_strategy="SPREAD", **options)(EnvActor)
         code = pickled(find_env(env.name)) if is_object(env.name) else code_hash(env.name)
         yield partial(RemoteEnv, ray, actor_class, env, context, code)
     finally:
@@ -111,7 +111,7 @@ def remote_envs(settings: RaySettings, env: EnvSettings, context: Context) -> It
 
 
 def _check_listening(address: str) -> None:
-    """Ray would go on trying a wrong address for many minutes."""
+    """Fail at once on a wrong address, which Ray would go on trying for many minutes."""
     host, colon, port = address.removeprefix("ray://").rpartition(":")
     if colon:
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()

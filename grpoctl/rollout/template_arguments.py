@@ -41,7 +41,7 @@ class TemplateArguments:
 
     @cached_property
     def _names(self) -> set[str]:
-        """From the lexer, since only transformers can parse the tags that it adds."""
+        """The names in a template, from the lexer, since only transformers can parse the tags that it adds."""
         template = self._tokenizer.chat_template
         texts = template.values() if isinstance(template, Mapping) else [template]
         try:

@@ -151,7 +151,7 @@ class ToolFormat:
         return Message("assistant", content, {"tool_calls": parsed.get("tool_calls") or []})
 
     def _spelling(self, call: Json) -> str:
-        """Empty where the template frames a call otherwise than any other reply."""
+        """How the template writes a call. Empty where it frames one otherwise than any other reply."""
         before, after = self._around_reply
         text = self._render([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
         framed = text.startswith(before) and text.endswith(after)
@@ -169,7 +169,7 @@ class ToolFormat:
 
 
 def _plain_calls(text: str) -> list[tuple[re.Match[str], Json]]:
-    """A call inside a thinking block is only a thought."""
+    """Find the calls in the plain format. One inside a thinking block is only a thought."""
     said = Message("assistant", text).text
     start = text.rfind(said)
     found = []
@@ -185,7 +185,7 @@ def _plain_calls(text: str) -> list[tuple[re.Match[str], Json]]:
 
 
 def _results_as_user(messages: list[Json]) -> list[Json]:
-    """Results in a row share a turn, since some templates insist that roles alternate."""
+    """Turn tool results into user messages. Those in a row share one, as some templates need roles to alternate."""
     shown: list[Json] = []
     for before, message in zip([{}, *messages], messages, strict=False):
         if message["role"] != "tool":
@@ -198,7 +198,7 @@ def _results_as_user(messages: list[Json]) -> list[Json]:
 
 
 def _signature(tool: Mapping[str, Any]) -> str:
-    """One line, at a fraction of the tokens of the schema."""
+    """A tool in one line, at a fraction of the tokens of its schema."""
     function = tool.get("function", tool)
     schema = function.get("parameters", {})
     arguments = [

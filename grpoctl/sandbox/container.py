@@ -18,12 +18,12 @@ _working: set[str] = set()
 
 
 def default_image(settings: SandboxSettings) -> str:
-    """The host's Python version, so that libraries installed on the host import."""
+    """An image of the host's Python version, so that libraries installed on the host import."""
     return settings.image or f"docker.io/library/python:{sys.version_info.major}.{sys.version_info.minor}-slim"
 
 
 def find_engine(candidates: Sequence[str]) -> str:
-    """The first that works: a docker client is often installed where no daemon runs."""
+    """The first container engine that works: a docker client is often installed where no daemon runs."""
     faults = []
     for engine in sorted(candidates, key=lambda engine: engine not in _working):
         if shutil.which(engine) is None:

@@ -20,7 +20,7 @@ def bridge(websocket: Any) -> Link:
 
     def carry() -> None:
         try:
-            _carry(websocket, theirs, errors)
+            _relay(websocket, theirs, errors)
         except Exception as error:  # Whatever broke the stream, the other side must hear of it.
             errors.extend(f" {error}".encode())
         finally:
@@ -40,8 +40,8 @@ def bridge(websocket: Any) -> Link:
     return Link(ours, end)
 
 
-def _carry(websocket: Any, plain: socket.socket, errors: bytearray) -> None:
-    """One thread does both directions, as a TLS socket needs. Only one side speaks at a time, so neither blocks."""
+def _relay(websocket: Any, plain: socket.socket, errors: bytearray) -> None:
+    """Relay both directions on one thread, as TLS needs. Only one side speaks at a time, so neither blocks."""
     while True:
         # Bytes that TLS has already decrypted do not wake select.
         buffered = getattr(websocket.sock, "pending", int)()

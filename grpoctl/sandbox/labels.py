@@ -12,7 +12,7 @@ KEY = "grpoctl-owner"
 
 
 def label(context: Context) -> str:
-    """A hash, which is a valid label, name and path whatever the owner is."""
+    """A hash of the owner, which is a valid label, name and path whatever the owner is."""
     return content_id(context.owner)
 
 

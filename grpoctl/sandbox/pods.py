@@ -23,7 +23,7 @@ API_SECONDS = 30
 
 
 class Cluster:
-    """A client of its own for each use, because the library's exec call patches the client that it is given."""
+    """A Kubernetes client. Make one for each use, as the library's exec call patches the client that it is given."""
 
     def __init__(self, settings: SandboxSettings) -> None:
         self.library = kubernetes = import_extra("kubernetes", "k8s")

@@ -109,7 +109,7 @@ def _plan(layout: Layout, settings: SandboxSettings) -> dict[str, Any]:
 
 
 class Supervised:
-    """A `Sandbox`. Requests take turns; `close` may come from any thread, and a request that it cuts off raises."""
+    """A `Sandbox` over a link. Requests take turns; `close` may come from any thread, and cuts off a request."""
 
     def __init__(self, link: Link, layout: Layout, settings: SandboxSettings) -> None:
         self._link = link
@@ -125,8 +125,8 @@ class Supervised:
         status, output, timed_out, truncated = self.request("run", [*command], timeout, dict(env or {}), wait=timeout)
         return Completed(int(status), output.decode(errors="replace"), timed_out == b"1", truncated == b"1")
 
-    def start(self, command: Sequence[str], env: Mapping[str, str] | None = None) -> "Kept":
-        return Kept(self, int(self.request("start", [*command], dict(env or {}))[0]))
+    def start(self, command: Sequence[str], env: Mapping[str, str] | None = None) -> "SupervisedProcess":
+        return SupervisedProcess(self, int(self.request("start", [*command], dict(env or {}))[0]))
 
     def write(self, files: Mapping[str, bytes]) -> None:
         self.request("write", dict(files))
@@ -196,9 +196,7 @@ class Supervised:
         return data
 
 
-class Kept:
-    """A `Process`."""
-
+class SupervisedProcess:
     def __init__(self, sandbox: Supervised, pid: int) -> None:
         self._sandbox, self._pid = sandbox, pid
         self._turn = threading.Lock()

@@ -18,7 +18,7 @@ _CONSTANTS = (str, bytes, int, float, complex, PurePath, re.Pattern, range, type
 
 
 class Fingerprint:
-    """`code` covers the object, the user's functions that it names, and the values bound to them, as in a closure.
+    """Hashes of an object. `code` covers it, the user's functions that it names, and the values bound to them.
 
     `globals` covers the global variables that they read. Lists, sets and dicts count only with `mutable`, since
     in code that runs in this process they may be logs and caches.
@@ -89,7 +89,7 @@ class Fingerprint:
         return self._described((code, *bound))
 
     def _instructions(self, code: CodeType) -> list[Any]:
-        """Without names of files, lines or offsets. A jump is told by the place of its target."""
+        """The bytecode without file names, lines or offsets. A jump is given by the index of its target."""
         kept = [i for i in dis.get_instructions(code) if i.opname not in _INCIDENTAL]
         return [
             code.co_varnames,

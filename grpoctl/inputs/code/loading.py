@@ -19,7 +19,7 @@ class RunRequested(BaseException):
 
 @contextmanager
 def loading() -> Iterator[None]:
-    """Run a user's file, or import their module, inside this."""
+    """Mark the loading of a user's file or module, during which no run may start."""
     nested, ours = getattr(_this_thread, "loading", False), VARIABLE not in os.environ
     _this_thread.loading = True
     os.environ.setdefault(VARIABLE, str(os.getpid()))
@@ -32,12 +32,12 @@ def loading() -> Iterator[None]:
 
 
 def forbid_runs() -> None:
-    """For the rest of this process, which only serves another's run."""
+    """Refuse to start runs for the rest of this process, which only serves another's run."""
     os.environ[VARIABLE] = "worker"
 
 
 def check_may_start() -> None:
-    """Call this before starting a run, or anything else that loads users' files."""
+    """Raise if a run, or anything else that loads users' files, must not start here."""
     if getattr(_this_thread, "loading", False):
         raise RunRequested
     if os.environ.get(VARIABLE) not in (None, str(os.getpid())):

@@ -14,7 +14,7 @@ _given: ContextVar[Mapping[str, Any]] = ContextVar("given")
 
 @contextmanager
 def providing(objects: Mapping[str, Any]) -> Iterator[None]:
-    """Within this, each key is a spec that finds its object."""
+    """Let each key serve as a spec that finds its object, within this block."""
     token = _given.set(objects)
     try:
         yield

@@ -14,7 +14,7 @@ _CACHED = type(functools.cache(len))
 
 
 def pickled(value: Any) -> bytes:
-    """The user's own code goes by value: another process may be unable to import it, or run a script by doing so."""
+    """Pickle, with the user's code by value: another process may fail to import it, or run a script by doing so."""
     with io.BytesIO() as file:
         pickler = _Pickler(file)
         try:

@@ -33,7 +33,7 @@ MODEL = "model:"
 
 @dataclass(frozen=True)
 class RewardSpec:
-    """`name` labels the reward's part and its arguments; `target` is what `find_reward` takes."""
+    """A parsed `--reward`. `name` labels its part and its arguments; `target` is what `find_reward` takes."""
 
     name: str
     target: str
@@ -131,7 +131,7 @@ def absolute(spec: str) -> str:
 
 
 def code_hash(spec: str) -> str | None:
-    """Of an object, or the SHA-256 of the file in a spec, but not of those that it imports. None for a name."""
+    """An object's fingerprint, or the SHA-256 of a spec's file but not of its imports. None for a name."""
     if is_object(spec):
         return Fingerprint(find_object(spec), mutable=False).code
     file = source_file(spec)
@@ -139,7 +139,7 @@ def code_hash(spec: str) -> str | None:
 
 
 def reward_hashes(reward: RewardSpec) -> dict[str, str | None]:
-    """By what a user would call each. A reward runs on a copy, so its lists and dicts are settings, not state."""
+    """A reward's hashes, by labels for the user. It runs on a copy, so its lists and dicts count as settings."""
     if not is_object(reward.target):
         return {f"the code of the reward {reward.name}": code_hash(reward.target)}
     found = Fingerprint(find_object(reward.target), mutable=True)
@@ -147,7 +147,7 @@ def reward_hashes(reward: RewardSpec) -> dict[str, str | None]:
 
 
 def _model_name(target: str) -> str:
-    """Its last part, as in TRL, but without dots, which divide a setting's key."""
+    """A reward model's name: the last part of its id, as in TRL, without dots, which divide a setting's key."""
     if not (name := Path(target.removeprefix(MODEL)).name):
         raise UsageError(f"--reward {target} names no model. Write model:ID for one on the Hub, or model:FOLDER.")
     return re.sub(r"[^\w-]", "_", name)

@@ -112,7 +112,7 @@ def _own(namespace: Mapping[str, Any]) -> list[str]:
 
 @contextmanager
 def _importing(module: str) -> Iterator[None]:
-    """A command's own folder is searched too, as `python -m` would, but last."""
+    """Add the working folder to the import path, as `python -m` would, but last."""
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
@@ -149,7 +149,7 @@ def _module(path: Path, source: bytes) -> ModuleType:
 
 @contextmanager
 def _siblings_first(folder: Path) -> Iterator[None]:
-    """Afterwards the folder goes last: late imports of siblings work, and a `datasets.py` there hides no library."""
+    """Search a file's folder first, then leave it last: late imports work, and its `datasets.py` hides nothing."""
     for sibling in folder.glob("*.py"):
         loaded = getattr(sys.modules.get(sibling.stem), "__file__", None)
         if loaded and sibling.stem != "__main__" and Path(loaded).parent in _folders - {folder}:

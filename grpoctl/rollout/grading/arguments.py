@@ -17,7 +17,7 @@ def prompt_of(episode: Episode) -> Any:
 
 
 def completion_of(episode: Episode) -> list[dict[str, Any]]:
-    """As in TRL, a reply has `tool_calls` only if it made some, and each result has its tool's `name`."""
+    """The completion in TRL's form: `tool_calls` only where there are some, and a tool's `name` on its result."""
     completion: list[dict[str, Any]] = []
     unanswered: list[str] = []
     for message in episode.messages[episode.prompt_messages :]:
@@ -37,7 +37,7 @@ def _plain_calls(reply: Message) -> Any:
 
 
 def column_for(argument: str, columns: Collection[str]) -> str | None:
-    """A spreadsheet's `Gold Answer` serves the argument `gold_answer`."""
+    """The column that serves an argument, as a spreadsheet's `Gold Answer` serves `gold_answer`."""
     if argument in columns:
         return argument
     return next((column for column in columns if column.lower().replace(" ", "_") == argument.lower()), None)

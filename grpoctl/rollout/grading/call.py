@@ -95,7 +95,7 @@ class RewardCall:
         return Needs(single, required, optional, self.any_keyword, checked=checked)
 
     def _verl_needs(self) -> Needs:
-        """As in verl, no column takes the place of an option's default."""
+        """What a function with verl's signature asks for. As in verl, no column replaces an option's default."""
         given = SUPPLIED | _VERL_REPLIES | self.args.keys()
         named = [name for name, p in self.parameters.items() if name not in given and p.default is p.empty]
         required = [name[:-1] if name in [f"{column}s" for column in VERL] else name for name in named]
@@ -165,14 +165,14 @@ class RewardCall:
         }
 
     def _verl_keywords(self, request: Request) -> dict[str, Any]:
-        """verl's solution is all that follows the prompt, with tools' results."""
+        """The arguments of a verl function. Its solution is all that follows the prompt, with tools' results."""
         lists = {name: [request.columns[name]] * len(request.completions) for name in VERL}
         lists["solution_str"] = ["\n".join(message["content"] for message in c) for c in request.completions]
         keywords = dict((name, v[0]) if self.needs.single else (f"{name}s", v) for name, v in lists.items())
         return {name: value for name, value in keywords.items() if self.any_keyword or name in self.parameters}
 
     def _score(self, returned: object, log: "_Log", index: int) -> Score:
-        """In a dict, `score` is the value, other numbers are parts, and the rest is kept with the episode."""
+        """Read a returned value. In a dict, `score` is the value, other numbers are parts, and the rest is kept."""
         entries = dict(returned) if isinstance(returned, Mapping) else {"score": returned}
         if "score" not in entries:
             return Score(error=f"The reward {self.name} returned {returned!r:.80}, a dict without 'score'.")
@@ -258,7 +258,7 @@ def _last_reply(messages: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _storable(extras: dict[str, Any]) -> Any:
-    """With NaN and infinity as text, since SQLite's JSON functions refuse them."""
+    """The value with NaN and infinity as text, since SQLite's JSON functions refuse them."""
     return json.loads(json.dumps(extras, default=str), parse_constant=str)
 
 

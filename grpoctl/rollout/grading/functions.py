@@ -97,7 +97,7 @@ class RewardFunctions:
         ]
 
     def _load(self, settings: RewardSettings, context: Context) -> None:
-        """A reward model has a worker to itself, so that neither `reward.workers` nor another's fault reloads it."""
+        """Start the workers. A reward model has its own, so neither `reward.workers` nor another's fault reloads it."""
         pools = [([spec for spec in self._specs if not spec.model], settings)]
         pools += [([spec], settings.model_copy(update={"workers": 1})) for spec in self._specs if spec.model]
         for specs, own in pools:
@@ -176,14 +176,14 @@ def _specs(settings: RewardSettings) -> list[RewardSpec]:
 
 
 def _trainer_state(episode: Episode, max_steps: int, steps_per_epoch: float | None) -> dict[str, Any]:
-    """As in TRL, these count the steps that are finished."""
+    """TRL's `trainer_state`, which counts the steps that are finished."""
     step = max(0, episode.step - (episode.split == "train"))
     epoch = step / steps_per_epoch if steps_per_epoch else None
     return {"global_step": step, "max_steps": max_steps, "epoch": epoch if step else 0.0}
 
 
 def _named_apart(episode: Episode, specs: Sequence[RewardSpec], scores: Sequence[Score]) -> Sequence[Score]:
-    """A part whose name is taken becomes `FUNCTION.NAME`, so that neither value is lost."""
+    """Rename a part whose name is taken to `FUNCTION.NAME`, so that neither value is lost."""
     if not any(score.metrics for score in scores):
         return scores
     uses = Counter(chain(episode.parts, (spec.name for spec in specs), *(score.metrics for score in scores)))

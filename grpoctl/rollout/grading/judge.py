@@ -45,7 +45,7 @@ class Scores(BaseModel):
 
 
 class Judge:
-    """Safe to share between threads."""
+    """Asks a model to score episodes. Safe to share between threads."""
 
     def __init__(self, endpoint: Endpoint, settings: JudgeSettings, verdicts: Verdicts) -> None:
         self._endpoint, self._settings, self._verdicts = endpoint, settings, verdicts
@@ -88,7 +88,7 @@ class Judge:
         )
 
     def _verdict(self, episodes: Sequence[Episode], retries: int) -> Verdict:
-        """Equal attempts are shown once, so they get equal scores."""
+        """Score some attempts. Equal ones are shown once, so they get equal scores."""
         first = episodes[0]
         prompt, _ = split_prefill(first.messages[: first.prompt_messages])  # Each attempt begins with it.
         task: dict[str, Any] = {"prompt": [unmarked(message.to_dict()) for message in prompt]}
@@ -106,7 +106,7 @@ class Judge:
         return dict(verdict)
 
     def _ask(self, question: str, task: dict[str, Any], attempts: dict[str, Any], retries: int) -> Verdict:
-        """Judges favour some places in a list, so each try has another order."""
+        """Ask for scores, in another order on each try, since judges favour some places in a list."""
         for left in range(retries, -1, -1):
             order = random.Random(derive_seed(question, left)).sample(sorted(attempts), len(attempts))
             keys = {f"attempt-{place}": key for place, key in enumerate(order, 1)}
@@ -127,7 +127,7 @@ def _attempt(episode: Episode) -> list[dict[str, Any]]:
 
 
 def _entries(reply: str, ids: list[str]) -> list[Entry]:
-    """Thinking before the object, and a code fence around it, are allowed."""
+    """Parse the judge's reply. Thinking before the object, and a code fence around it, are allowed."""
     text = Message("assistant", reply).text
     try:
         entries = Scores.model_validate_json(text[text.find("{") : text.rfind("}") + 1]).scores

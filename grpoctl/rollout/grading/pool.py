@@ -13,7 +13,7 @@ from ...core.progress import log
 from ...core.settings import RewardSettings
 from ...inputs.code.plugins import RewardSpec
 from .call import Request, Score
-from .code import pinned
+from .code import serialized
 from .process import Launcher
 from .worker import NotLoaded, RewardWorker
 
@@ -32,7 +32,7 @@ class RewardPool:
         workers = settings.workers or 1
         _check_open_files(workers)
         setup = {
-            "functions": [pinned(spec) | {"args": spec.args | settings.args.get(spec.name, {})} for spec in specs],
+            "functions": [serialized(spec) | {"args": spec.args | settings.args.get(spec.name, {})} for spec in specs],
             "context": vars(context) | {"data": context.data.model_dump(), "sandbox": context.sandbox.model_dump()},
             "at_once": settings.workers or ASYNC_CALLS,
         }
@@ -48,7 +48,7 @@ class RewardPool:
     def begin(self, name: str, jobs: Sequence[Callable[[], T]]) -> Callable[[], list[T]]:
         """Queue `jobs`, which call the function `name`. What this returns waits for their results."""
         if self._workers == 1 or not (self._workers or self.needs[name].is_async):
-            return partial(self._in_turn, jobs)
+            return partial(self._serially, jobs)
         try:
             futures = list(map(self._threads.submit, jobs))
         except RuntimeError as error:
@@ -71,14 +71,14 @@ class RewardPool:
             self._idle.append(worker)
 
     def close(self) -> None:
-        """After the launcher's `close`, which ends all calls."""
+        """Stop the threads and workers. Call it after the launcher's `close`, which ends all calls."""
         self._threads.shutdown()
         with self._serial:
             for worker in (self.first, *self._others):
                 worker.stop()
 
-    def _in_turn(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
-        """Where calls cannot overlap, handing them to another thread would only cost time."""
+    def _serially(self, jobs: Sequence[Callable[[], T]]) -> list[T]:
+        """Run the jobs on this thread. Where calls cannot overlap, another would only cost time."""
         with self._serial:
             return [job() for job in jobs]
 

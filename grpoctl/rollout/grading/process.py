@@ -51,7 +51,7 @@ class Channel:
 
 
 class Launcher:
-    """Safe to share between threads."""
+    """Starts and stops workers, through the process that forks them. Safe to share between threads."""
 
     def __init__(self) -> None:
         self.closed = False
@@ -123,7 +123,7 @@ class Process:
         self._lock = threading.Lock()
 
     def ask(self, message: object, timeout: float | None) -> Any:
-        """Raises TimeoutError, BrokenPipeError if the process was dead already, or another OSError or EOFError."""
+        """Send and await an answer. BrokenPipeError: it was dead already. Else TimeoutError, OSError or EOFError."""
         with self._lock:
             if not self._idle:
                 self._control.settimeout(timeout)
@@ -146,7 +146,7 @@ class Process:
 
 
 def fork_workers(parent: socket.socket) -> socket.socket:
-    """The launcher's life. It returns only in a new worker, with that worker's control socket."""
+    """Run the launcher. It returns only in a new worker, with that worker's control socket."""
     parent.setblocking(True)
     workers: set[int] = set()
     with parent, suppress(EOFError, ConnectionError):

@@ -17,7 +17,7 @@ NAMED = 3
 
 
 def refuse_unreadable(worker: RewardWorker, name: str, needs: Needs, tasks: Sequence[Task]) -> None:
-    """Rows that agree in the checked columns are checked once."""
+    """Raise for rows that a function cannot read. Rows that agree in the checked columns are checked once."""
     required = [column for column in needs.checked if column in needs.required]
     checked = replace(needs, required=required, optional=needs.checked, any_column=False)
     keys = [json.dumps(wanted_columns(task.data, checked), default=str) for task in tasks]

@@ -17,15 +17,15 @@ from typing import Any
 from ...core.env import Context
 from ...core.errors import UsageError
 from ...core.settings import DataSettings, SandboxSettings
-from ...core.streams import outlast_readers
+from ...core.streams import survive_closed_streams
 from ...inputs.code.loading import forbid_runs
 from .call import Request, RewardCall
-from .code import unpinned
+from .code import deserialized
 from .process import Channel, fork_workers
 
 
 def main(descriptor: int) -> None:
-    outlast_readers(results=False)
+    survive_closed_streams(results=False)
     forbid_runs()
     del sys.argv[1:]
     control = fork_workers(socket.socket(fileno=descriptor))
@@ -36,7 +36,7 @@ def main(descriptor: int) -> None:
 
 
 class _Server:
-    """All calls run on the main thread, where signals work, and a plain one outside the loop, so it may run its own."""
+    """Answers calls on the main thread, where signals work. A plain one runs outside the loop, and may run its own."""
 
     def __init__(self, control: socket.socket, runner: asyncio.Runner) -> None:
         self._control, self._runner = control, runner
@@ -46,7 +46,7 @@ class _Server:
         self._selector.register(control, selectors.EVENT_READ)
 
     def serve(self) -> None:
-        """Until the parent hangs up."""
+        """Answer requests until the parent hangs up."""
         while True:
             if self._tasks:
                 self._runner.run(_readable(self._selector.fileno()))  # type: ignore[attr-defined,unused-ignore]
@@ -83,7 +83,7 @@ class _Server:
         try:
             for function in functions:
                 name = function["name"]
-                self._calls[name] = RewardCall(name, unpinned(function), function["args"], Context(**context))
+                self._calls[name] = RewardCall(name, deserialized(function), function["args"], Context(**context))
         except UsageError as error:
             return {"refused": str(error)}
         return {"needs": {name: asdict(call.needs) for name, call in self._calls.items()}}
@@ -112,7 +112,7 @@ def _reporting(channel: Channel) -> Iterator[None]:
 
 
 def _out_of_memory(error: BaseException) -> bool:
-    """As Python, the system, or torch on a GPU or a CPU says it, also beneath a library's own exception."""
+    """Whether Python, the system or torch reports a lack of memory, also beneath a library's own exception."""
     return any(
         isinstance(cause, MemoryError)
         or getattr(cause, "errno", None) == errno.ENOMEM

@@ -14,7 +14,7 @@ from ...inputs.code.plugins import RewardSpec, is_users, parse_reward
 
 @dataclass(frozen=True)
 class Threshold:
-    """`name` is `reward` or a part. Each function's value is a part."""
+    """A rule `NAME>=X`. `name` is `reward` or a part, and each function's value is a part."""
 
     name: str
     least: float
@@ -37,7 +37,7 @@ class Threshold:
         return f"{self.name}>={self.least:.12g}"
 
     def applied(self, episode: Episode) -> Episode:
-        """An episode without that part gets no verdict, which is a failure beside those that have one."""
+        """The episode with its success set. Without that part it is None, a failure beside those that have one."""
         value = episode.reward if self.name == "reward" else episode.parts.get(self.name)
         if episode.reward is None or value is None:
             return replace(episode, success=None)

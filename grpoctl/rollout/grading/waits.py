@@ -48,7 +48,7 @@ class Waits:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """The run has nothing to do but wait for a grade. Time in which only a judge is at work does not count."""
+        """Time a wait for a grade with nothing else to do. Time in which only a judge is at work does not count."""
         before = self._any.count()
         yield
         self._waited += self._any.count() - before

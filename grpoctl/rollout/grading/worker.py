@@ -27,7 +27,7 @@ class NotLoaded(CallFailed):
 
 @dataclass(eq=False)
 class _Call:
-    """It is `shared` once another call has been in its process at the same time."""
+    """A call in progress. It is `shared` once another has been in its process at the same time."""
 
     process: Process
     alone: bool
@@ -35,12 +35,12 @@ class _Call:
 
 
 class RewardWorker:
-    """Safe to share between threads. Its process starts on first use, and `setup` tells it what to load."""
+    """Calls functions in a process, which starts on first use and loads `setup`. Safe to share between threads."""
 
     def __init__(self, launcher: Launcher, setup: dict[str, Any], timeout: float) -> None:
         self._launcher, self._setup, self._timeout = launcher, setup, timeout
         self._process: Process | None = None
-        self._spoiled = False
+        self._faulty = False
         self._calls: list[_Call] = []
         self._queue, self._changed = threading.Lock(), threading.Condition()
 
@@ -60,24 +60,24 @@ class RewardWorker:
         return [Score(**score) for score in answer["scores"]]
 
     def ask(self, name: str, message: dict[str, Any], alone: bool = False) -> dict[str, Any]:
-        """A fault that may be another call's does not count: the call is made again, alone, in a new process."""
+        """Make a call. After a fault that may be another call's, it is made again, alone, in a new process."""
         answer = self._try(name, message, alone, last=False) or self._try(name, message, alone=True, last=True)
         if "raised" in answer:
             raise CallFailed(f"The reward {name} raised:\n{answer['raised']}")
         return answer
 
     def stop(self) -> int | None:
-        process, self._process, self._spoiled = self._process, None, False
+        process, self._process, self._faulty = self._process, None, False
         return process.close() if process else None
 
     def _try(self, name: str, message: dict[str, Any], alone: bool, last: bool) -> dict[str, Any]:
-        """Empty where the fault need not be this call's."""
+        """Make the call once. The answer is empty where a fault need not be this call's."""
         with self._admitted(name, alone) as call:
             try:
                 answer: dict[str, Any] = call.process.ask(message, self._timeout)
             except (OSError, EOFError) as error:
                 with self._changed:
-                    self._spoiled = True
+                    self._faulty = True
                 if self._launcher.closed:
                     raise RunError("The reward functions were closed.") from None
                 if call.shared and isinstance(error, TimeoutError):
@@ -92,15 +92,15 @@ class RewardWorker:
                     raise CallTimedOut(f"The reward {name} took over {limit}.") from None
                 raise CallFailed(f"The reward {name} {_crash(call.process.close())}") from None
             if answer.get("out_of_memory"):  # What earlier calls have kept would fail every later one.
-                self._spoiled = True
+                self._faulty = True
                 return answer if last else {}
             return answer
 
     @contextmanager
     def _admitted(self, name: str, alone: bool) -> Iterator[_Call]:
-        """A spoiled process takes no further call, and is killed when the last has left it."""
+        """Wait until the call may enter the process. A faulty one takes no more, and is killed when the last leaves."""
         with self._queue, self._changed:
-            self._changed.wait_for(lambda: not self._calls or not (alone or self._spoiled or self._calls[0].alone))
+            self._changed.wait_for(lambda: not self._calls or not (alone or self._faulty or self._calls[0].alone))
             if self._process is None:
                 self._reload(name)
             assert self._process is not None
@@ -113,7 +113,7 @@ class RewardWorker:
         finally:
             with self._changed:
                 self._calls.remove(call)
-                if self._spoiled and not self._calls:
+                if self._faulty and not self._calls:
                     self.stop()
                 self._changed.notify()
 

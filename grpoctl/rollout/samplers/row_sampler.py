@@ -17,7 +17,7 @@ _proven: WeakSet[Network] = WeakSet()
 
 
 class RowSampler:
-    """Equal contexts are computed once and finished rows leave the batch, but each turn reads its context anew."""
+    """Samples in batches. Equal contexts are computed once and finished rows leave, but each turn prefills anew."""
 
     def __init__(self, network: Network) -> None:
         if network not in _proven:

@@ -60,7 +60,7 @@ class Request:
 
 
 class Sampler(Protocol):
-    """Called from the engine's thread alone."""
+    """Turns requests into sampled tokens. Only the engine's thread calls it."""
 
     def serving(self) -> AbstractContextManager[object]:
         """Hold the policy's present weights, and whatever is cached from them, for one pass."""
@@ -71,4 +71,4 @@ class Sampler(Protocol):
         """Work a little on the submitted requests, and return those that are now finished."""
 
     def release(self, stream: object) -> None:
-        """The stream has ended."""
+        """Free whatever is cached for a stream that has ended."""

@@ -19,7 +19,7 @@ WAIT_SECONDS = 0.02
 
 
 class ServerSampler:
-    """It outlives a pass. `policy` gives the present one, and `awake` holds the servers ready."""
+    """Samples on servers, for many passes. `policy` gives the present one, and `awake` holds the servers ready."""
 
     def __init__(
         self,

@@ -37,7 +37,7 @@ def _apart(a: Tensor, b: Tensor) -> float:
 
 
 class Sync:
-    """`save` writes the policy into a folder. The servers must see `scratch` at the same path."""
+    """Keeps servers on the policy's weights, which `save` writes. They must see `scratch` at the same path."""
 
     def __init__(self, scratch: Path, save: Callable[[Path], None], max_gap: float) -> None:
         self._scratch, self._save, self._max_gap = scratch, save, max_gap
@@ -46,7 +46,7 @@ class Sync:
         self._probes: dict[Server, Probe] = {}
 
     def update(self, servers: list[Server], policy: Policy) -> None:
-        """A server that does not answer is taken off the list, unless it is the last."""
+        """Send a new version to each server. One that does not answer is taken off the list, unless it is the last."""
         if policy.version == self._version:
             return
         if self._version is None and policy.peft is not None:
@@ -62,7 +62,7 @@ class Sync:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _send(self, servers: list[Server], policy: Policy, max_gap: float) -> None:
-        """Under a new name each time, since a server's prefix cache knows an adapter only by its name."""
+        """Load the policy under a new name, since a server's prefix cache knows an adapter only by its name."""
         self.withdraw(servers)
         folder = self._scratch / f"grpoctl-{uuid.uuid4().hex[:12]}"
         if not policy.is_base:
@@ -85,7 +85,7 @@ class Sync:
 
     @torch.no_grad()
     def _send_canary(self, servers: list[Server], policy: Policy) -> None:
-        """A LoRA that is new or slight proves nothing. This one is far from the policy, which is then put back."""
+        """Test the servers with a LoRA far from the policy, since a new or slight one proves nothing."""
         weights = {name: weight for name, weight in policy.network.model.named_parameters() if "lora_B" in name}
         kept = {name: weight.clone() for name, weight in weights.items()}
         ids = _prompt(policy)[-TOKENS:]

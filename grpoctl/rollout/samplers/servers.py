@@ -17,7 +17,7 @@ class Unreachable(Exception):
 
 
 class Server:
-    """Safe to share between threads. `adapter` is the name of a loaded one, or None for the base."""
+    """A thread-safe client of one server. `adapter` is the name of a loaded one, or None for the base."""
 
     key_variable = ""
 
@@ -71,7 +71,7 @@ class Server:
 
 
 def _sampling(request: Request) -> dict[str, Any]:
-    """What is left out comes from the model's generation config. Only our own stop ids and strings end a reply."""
+    """Every sampling setting, lest the model's generation config fill one in. Only our own stops end a reply."""
     decoding = request.decoding
     return {
         "temperature": decoding.temperature,

@@ -44,7 +44,7 @@ def sleeps(settings: SamplerSettings, model: ModelSettings) -> bool:
 
 
 def arguments(settings: SamplerSettings, model: ModelSettings, context: int, rank: int, room: float) -> list[str]:
-    """`rank` is the adapter's, and 0 without one. `room` is the share of a shared GPU that the learner leaves free."""
+    """vLLM's command line. `rank` is 0 without an adapter, and `room` is the share of the GPU that is free."""
     if rank > RANKS[-1]:
         raise UsageError(f"vLLM serves adapters of rank up to {RANKS[-1]}, not {rank}. Use --sampler local.")
     options: dict[str, object] = {
@@ -109,7 +109,7 @@ def running_vllm(settings: SamplerSettings, words: list[str], log_file: Path) ->
 
 
 def _copy_log(descriptor: int, log_file: IO[bytes]) -> None:
-    """vLLM logs its arguments, a key among them."""
+    """Copy vLLM's output without secrets. It logs its arguments, a key among them."""
     with os.fdopen(descriptor, errors="replace") as lines, log_file:
         for line in lines:
             with suppress(OSError):  # On a full disk, reading must go on, or the server would block.
@@ -117,7 +117,7 @@ def _copy_log(descriptor: int, log_file: IO[bytes]) -> None:
 
 
 def _physical(devices: list[int]) -> str:
-    """The numbers count within the GPUs that this process was given, as torch's do."""
+    """CUDA_VISIBLE_DEVICES for `devices`, which count within this process's own GPUs, as torch's do."""
     given = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = given.split(",") if given else list(map(str, range(max(devices) + 1)))
     if max(devices) >= len(names):
@@ -142,7 +142,7 @@ def _failure(log_file: Path) -> RunError:
 
 
 def put_to_sleep(server: Vllm) -> None:
-    """For a server that shares the learner's GPU. Asleep, it keeps its weights in the host's memory."""
+    """Free a GPU that is shared with the learner. Asleep, the server keeps its weights in the host's memory."""
     server.call("/sleep?level=1", {})
 
 

@@ -62,7 +62,7 @@ def read(workdir: str, path: str) -> list[bytes]:
 
 
 def write(workdir: str, files: dict[str, bytes]) -> None:
-    """Whatever stands in a file's way is replaced. A regular file keeps its mode."""
+    """Write files, replacing whatever stands in their way. A regular file keeps its mode."""
     for name, content in files.items():
         path = os.path.normpath(os.path.join(workdir, name))
         make_folder(os.path.dirname(path))

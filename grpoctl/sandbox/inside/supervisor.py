@@ -54,7 +54,7 @@ class Child:
 
 
 class Supervisor:
-    """Methods from `setup` to `read` are requests, and return the fields of its answer."""
+    """Serves the host. Methods from `setup` to `read` are requests, and return the fields of the answer."""
 
     def __init__(self, plan: dict[str, Any]) -> None:
         self.plan = plan
@@ -222,7 +222,7 @@ def send(fields: list[bytes]) -> None:
 
 
 def serve(plan: dict[str, Any]) -> NoReturn:
-    """Every answer starts with an errno, 0 for success."""
+    """Answer requests until the host hangs up. Every answer starts with an errno, 0 for success."""
     supervisor = Supervisor(plan)
     try:
         send([b"0", *supervisor.setup()])

@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 from grpoctl.envs.swe import Swe
-from grpoctl.envs.swe.installing import write_folder
+from grpoctl.envs.swe.tasks.installing import write_folder
 
 from grpoctl import Context, Message
 

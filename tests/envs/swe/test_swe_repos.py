@@ -6,10 +6,10 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from grpoctl.envs.swe import repos
 from grpoctl.envs.swe.bundled import bundled_problems
-from grpoctl.envs.swe.project import Project, read_folder
-from grpoctl.envs.swe.requirements import for_tests
+from grpoctl.envs.swe.tasks import repos
+from grpoctl.envs.swe.tasks.project import Project, read_folder
+from grpoctl.envs.swe.tasks.requirements import for_tests
 
 from grpoctl import UsageError
 

@@ -4,12 +4,12 @@ import random
 import pytest
 from grpoctl.envs.swe import Swe
 from grpoctl.envs.swe.bundled import FOLDER, PACKAGES, bundled_problems
-from grpoctl.envs.swe.index import Index
-from grpoctl.envs.swe.mining import mine
-from grpoctl.envs.swe.project import Project, read_folder
 from grpoctl.envs.swe.replies import code_blocks
 from grpoctl.envs.swe.scripts import expert_reply
 from grpoctl.envs.swe.stubs import make_stub
+from grpoctl.envs.swe.tasks.index import Index
+from grpoctl.envs.swe.tasks.mining import mine
+from grpoctl.envs.swe.tasks.project import Project, read_folder
 
 from grpoctl import UsageError, content_id
 

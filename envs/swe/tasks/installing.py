@@ -17,7 +17,7 @@ from pathlib import Path
 
 from grpoctl import Context, UsageError, open_sandbox
 
-from .programs import command
+from ..programs import command
 from .project import Project
 from .requirements import by_name, for_tests, pyproject
 

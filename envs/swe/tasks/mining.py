@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from grpoctl import Context, Sandbox, UsageError, content_id, open_sandbox
 
+from ..stubs import Stub, functions, make_stub
+from ..testing import Pytest, Report
 from .index import Index, Target, file_of
 from .project import Project, is_source
-from .stubs import Stub, functions, make_stub
-from .testing import Pytest, Report
 
 SUITE_SECONDS = 900
 LEAST_TIMEOUT = 20

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from grpoctl import Context, Split, UsageError, content_id
 
-from .cache import made_once
+from ..cache import made_once
 from .index import Index, Problem
 from .installing import install, write_folder
 from .mining import mine

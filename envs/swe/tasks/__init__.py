@@ -1,0 +1,1 @@
+"""Making tasks from a project: reading it, installing what its tests need, and mining it."""
