@@ -51,7 +51,7 @@ def attach(model: Any, start: Path | None, settings: LoraSettings | None) -> Any
 
 
 def _reloadable(wrapped: Any) -> Any:
-    """PEFT renames weights as it loads them, for some architectures wrongly. Find that out before training."""
+    """Refuse a LoRA that PEFT could not load again: for some architectures it renames the weights wrongly."""
     _, weights = _single(wrapped, TRAINED)
     if lost := set_peft_model_state_dict(wrapped, weights, TRAINED).unexpected_keys:
         lost_layers, layers = ({key.partition(".lora_")[0].split(".")[-1] for key in keys} for keys in (lost, weights))
@@ -94,9 +94,9 @@ def _load(model: Any, folder: Path, name: str, trainable: bool, dropout: float) 
 
 
 def _fit_to_text_model(model: Any, keys: list[str], config: Any) -> dict[str, str] | None:
-    """An adapter made on a multimodal model names layers otherwise than the text part that we load.
+    """Point `config` at the layers of the text model that we load, and give the renaming of the adapter's weights.
 
-    Points `config` at our layers, and gives the renaming of its weights.
+    An adapter made on the whole multimodal model names them otherwise.
     """
     if hasattr(model.base_model, "language_model"):
         return None
@@ -134,7 +134,7 @@ def name_for_whole_model(folder: Path) -> None:
 
 
 def _single(wrapped: Any, name: str) -> tuple[Any, dict[str, Tensor]]:
-    """Plain factors are gathered here: PEFT's search grows with the square of the layers, to 2% of a small step."""
+    """One adapter's config and weights. PEFT's own search, quadratic in the layers, takes 2% of a small step."""
     config, mark = copy.deepcopy(wrapped.peft_config[name]), f".{name}"
     own = {key: weight for key, weight in wrapped.state_dict().items() if mark in key}
     ends = (f".lora_A{mark}.weight", f".lora_B{mark}.weight")
@@ -144,7 +144,7 @@ def _single(wrapped: Any, name: str) -> tuple[Any, dict[str, Tensor]]:
 
 
 def _joined(wrapped: Any) -> tuple[Any, dict[str, Tensor]]:
-    """s1 B1 A1 + s2 B2 A2 = [s1 B1, s2 B2] [A1; A2]: one adapter of scale 1, padded with zeros to a single rank."""
+    """Two adapters as one of scale 1, zero-padded to one rank: s1 B1 A1 + s2 B2 A2 = [s1 B1, s2 B2] [A1; A2]."""
     pairs: dict[tuple[str, str], tuple[Tensor, Tensor]] = {}
     for path, layer in wrapped.named_modules():
         if names := [name for name in (FROZEN, TRAINED) if name in getattr(layer, "lora_A", ())]:

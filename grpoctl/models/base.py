@@ -22,7 +22,7 @@ VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 @dataclass(frozen=True)
 class Base:
-    """`revision` is the Hub commit, and None for a folder. With `added_tokens`, the tokenizer is an adapter's."""
+    """A base model, unloaded. `revision` is a Hub commit. With `added_tokens`, the tokenizer is an adapter's."""
 
     name: str
     revision: str | None
@@ -71,7 +71,7 @@ def describe_base(settings: ModelSettings, start: Path | None = None) -> Base:
 
 
 def _adapter_tokenizer(folder: Path, usual: Any, settings: ModelSettings) -> Any:
-    """None unless an adapter has tokens that its base lacks. TRL saves a plain copy with every adapter."""
+    """An adapter's tokenizer, if it has tokens that its base lacks. TRL saves a plain copy with every adapter."""
     if not (folder / "adapter_config.json").exists() or not any((folder / name).exists() for name in VOCABULARIES):
         return None
     try:
@@ -128,11 +128,11 @@ def load_weights(base: Base, settings: ModelSettings, folder: Path | None = None
     if missing := sorted(report["missing_keys"]):
         raise UsageError(f"{base.name} lacks {len(missing)} weights, such as {missing[0]}, which would be random.")
     if settings.load_in_4bit:
-        _settle_quantised(model)
+        _prepare_quantised(model)
     return model.eval().requires_grad_(False)
 
 
-def _settle_quantised(model: Any) -> None:
+def _prepare_quantised(model: Any) -> None:
     layers = [layer for layer in model.modules() if type(layer).__name__ == "Linear4bit"]
     for layer in layers:
         # On some CPUs bitsandbytes repacks a layer at its first inference, into a form that cannot be trained through.

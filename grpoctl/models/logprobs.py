@@ -19,11 +19,11 @@ def chosen_logprobs(
         return -torch.nn.functional.cross_entropy(logits, tokens, reduction="none")
 
     def linearised(rows: Tensor, tokens: Tensor) -> Tensor:
-        # A log-prob depends on its own row alone, so its slope can be taken now and the logits need no second pass.
+        # A log-prob depends on its own row alone, so its gradient can be taken now and the logits need no second pass.
         leaf = rows.detach().requires_grad_()
         values = compute(leaf, tokens)
-        (slope,) = torch.autograd.grad(values.sum(), leaf)
-        return values.detach() + ((rows - leaf.detach()).float() * slope).sum(-1)
+        (gradient,) = torch.autograd.grad(values.sum(), leaf)
+        return values.detach() + ((rows - leaf.detach()).float() * gradient).sum(-1)
 
     # glibc reuses blocks of under 32 MiB, which is quick, but over many chunks its heap fragments into gigabytes.
     # One row more, and each chunk goes back to the system.

@@ -14,7 +14,7 @@ NF4_BYTES = 0.5625  # Four bits, and an fp32 scale for each 64 weights.
 
 @dataclass(frozen=True)
 class Memory:
-    """In bytes, for one process. `cache` is the local sampler's, and is freed before `activations` are made."""
+    """One process's memory in bytes. `cache` is the local sampler's, and is freed before `activations` are made."""
 
     parameters: int
     weights: int
@@ -28,7 +28,7 @@ class Memory:
 
 
 def estimate(config: Any, settings: Settings, episode_tokens: int, batch_tokens: int) -> Memory:
-    """It takes every linear layer to be adapted, and every layer to keep keys and values unless it is recurrent."""
+    """Estimate as if every linear layer were adapted, and every layer but a recurrent one kept keys and values."""
     text = config.get_text_config()
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(text, trust_remote_code=settings.model.trust_remote_code)

@@ -1,7 +1,7 @@
 """A loaded language model's forward passes: over prefix trees where that proves right, else row by row."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -10,12 +10,11 @@ from torch import Tensor
 from ..core.errors import UsageError
 from ..core.progress import log
 from .base import body
-from .cpu.lean import Lean, lean
-from .cpu.linears import FusedLinear, fuse, unfuse
+from .cpu.choice import Forward, choose_passes
 from .logprobs import chosen_logprobs
-from .prefix.attention import IMPLEMENTATION, Growth
+from .prefix.attention import IMPLEMENTATION, NewNodes
 from .prefix.flex import FlexTree
-from .prefix.stores import NodeStore, StemStore
+from .prefix.stores import NodeStore, PrefixStore
 from .prefix.tree import PrefixTree
 
 FLEX_FROM = 2048
@@ -30,19 +29,19 @@ Layout = tuple[Callable[[Tensor], Tensor], Sequence[Sequence[int]]]
 
 
 class Network:
-    """`model` is the transformers model, with any adapters injected. `dtype` is the precision to compute in."""
+    """Runs `model`, a transformers model with any adapters injected, in the precision `dtype`."""
 
     def __init__(self, model: Any, dtype: torch.dtype, share_prefixes: bool = True, sharded: bool = False) -> None:
         self.model, self.sharded = model, sharded
         self.on_forward: Callable[[], object] = lambda: None
         self.flex_from: int | None = None
-        self.lean: Lean | None = None
+        self.cpu_forward: Forward | None = None
         self.dtype = dtype
         self.device: torch.device = model.device
         self.config = model.config.get_text_config()
         self.tokens_computed = 0
         self.checkpointing = False
-        self._stem: tuple[Sequence[int], StemStore | None] = (), None
+        self._prefix: tuple[Sequence[int], PrefixStore | None] = (), None
         self._head_dtype = model.dtype
         self._scale, self._cap = _logit_scale(self.config), _first(self.config, LOGIT_CAPS)
         self._check_head()
@@ -51,7 +50,8 @@ class Network:
             log.info(f"Prefixes are not shared, because {obstacle}. Taking the plain path.")
         self.shares_prefixes = share_prefixes and not obstacle
         plain_cpu = self.device.type == "cpu" and dtype == model.dtype == torch.float32
-        self.fused = self._try_fusing() if share_prefixes and plain_cpu and not sharded else []
+        if share_prefixes and plain_cpu and not sharded:
+            self.cpu_forward = choose_passes(model, self.shares_prefixes, self._probe_logits)
         if self.shares_prefixes and self.device.type == "cuda":
             self.flex_from = FLEX_FROM if self._flex_agrees() else None
 
@@ -77,22 +77,22 @@ class Network:
             return body(self.model)(input_ids=ids, **inputs)
 
     def idle(self) -> Tensor:
-        """A pass whose result is 0, by which a process with no work keeps in step with others that need its shares."""
+        """Run a pass whose result is 0, to keep a process with no work in step with those that need its shards."""
         return self.logprobs([([0, 0, 0], [2])]).sum() * 0
 
-    def grow(self, growths: Sequence[Growth], wanted: Tensor | None = None) -> Tensor:
+    def grow(self, new_nodes: Sequence[NewNodes], wanted: Tensor | None = None) -> Tensor:
         """The hidden states [nodes, width] of the trees' new nodes, or of those `wanted`, from one forward pass."""
-        ids = self.tensor([[token for growth in growths for token in growth.tree.tokens[growth.start :]]])
-        positions = self.tensor([[depth for growth in growths for depth in growth.tree.depths[growth.start :]]])
-        if self.lean and not self._recomputes():
+        ids = self.tensor([[token for new in new_nodes for token in new.tree.tokens[new.start :]]])
+        positions = self.tensor([[depth for new in new_nodes for depth in new.tree.depths[new.start :]]])
+        if self.cpu_forward and not self._recomputes():
             self.tokens_computed += ids.numel()
-            return self.lean(ids, positions, growths, wanted)
+            return self.cpu_forward(ids, positions, new_nodes, wanted)
         output = self.forward(
             ids,
             position_ids=positions,
             attention_mask=torch.ones((1, 1, 1, 1), dtype=torch.bool, device=self.device),  # Any 4D mask: build none.
             use_cache=False,
-            growths=growths,
+            new_nodes=new_nodes,
         )
         hidden: Tensor = output.last_hidden_state[0]
         return hidden if wanted is None else hidden[wanted]
@@ -103,23 +103,23 @@ class Network:
 
         It must end before any token from which a wanted one is predicted.
         """
-        # Off the lean pass, going on from a prefix takes masks that grow with the square of the context.
-        if not ids or not self.lean or self._recomputes():
+        # In transformers' own pass, going on from a prefix takes masks that grow with the square of the context.
+        if not ids or not self.cpu_forward or self._recomputes():
             yield
             return
-        tree, store = PrefixTree(), StemStore()
+        tree, store = PrefixTree(), PrefixStore()
         tree.extend([], ids)
-        self.grow([Growth(tree, store=store)], self.tensor([0]))
-        self._stem = ids, store
+        self.grow([NewNodes(tree, store=store)], self.tensor([0]))
+        self._prefix = ids, store
         try:
             yield
         finally:
-            self._stem = (), None
+            self._prefix = (), None
         store.backward()
 
     def logprobs(self, rows: Sequence[Row], temperature: float = 1.0) -> Tensor:
         """The wanted log-probs of all rows, end to end."""
-        hidden_of, nodes = self._packed(rows) if self.shares_prefixes else self._padded(rows)
+        hidden_of, nodes = self._as_tree(rows) if self.shares_prefixes else self._padded(rows)
         # Position p is predicted from position p - 1: the prompt's last node predicts every member's first token.
         wanted = [(path[p - 1], ids[p]) for path, (ids, positions) in zip(nodes, rows, strict=True) for p in positions]
         distinct = {pair: index for index, pair in enumerate(dict.fromkeys(wanted))}
@@ -134,19 +134,19 @@ class Network:
         return list(hidden.split([len(ids) for ids in sequences]))
 
     def _recomputes(self) -> bool:
-        """Gradient checkpointing belongs to transformers' own layers."""
+        """Whether this pass has gradient checkpointing, which only transformers' own layers offer."""
         return self.checkpointing and torch.is_grad_enabled()
 
-    def _packed(self, rows: Sequence[Row]) -> Layout:
-        tree, (stem, store) = PrefixTree(), self._stem
-        tree.extend([], stem)
+    def _as_tree(self, rows: Sequence[Row]) -> Layout:
+        tree, (prefix, store) = PrefixTree(), self._prefix
+        tree.extend([], prefix)
         tree.take_branches()
         paths: list[list[int]] = [[] for _ in rows]
         for path, (ids, _) in zip(paths, rows, strict=True):
             tree.extend(path, ids[:-1])
         flex = self.flex_from is not None and len(tree) >= self.flex_from
-        growth = Growth(tree, len(stem), store, FlexTree(tree, self.device) if flex else None)
-        return lambda nodes: self.grow([growth], nodes - len(stem)), paths
+        new = NewNodes(tree, len(prefix), store, FlexTree(tree, self.device) if flex else None)
+        return lambda nodes: self.grow([new], nodes - len(prefix)), paths
 
     def _padded(self, rows: Sequence[Row]) -> Layout:
         # Padding on the right needs no mask: no causal layer, recurrent ones included, looks ahead.
@@ -161,13 +161,13 @@ class Network:
         pairs = zip(paths, sequences, strict=True)
         return hidden_of(self.tensor([node for path, ids in pairs for node in path[: len(ids) - 1]]))
 
-    def _grown(self, ids: Sequence[int]) -> Tensor:
+    def _decoded(self, ids: Sequence[int]) -> Tensor:
         """Hidden states as the tree sampler gets them: a prompt, then single tokens on its stored keys."""
         tree, store, hidden = PrefixTree(), NodeStore(), []
         path: list[int] = []
         for part in (ids[:-2], ids[-2:-1], ids[-1:]):
             tree.extend(path, part)
-            hidden.append(self.grow([Growth(tree, len(path) - len(part), store)]))
+            hidden.append(self.grow([NewNodes(tree, len(path) - len(part), store)]))
         return torch.cat(hidden)
 
     def _probe(self) -> list[list[int]]:
@@ -201,35 +201,20 @@ class Network:
     @torch.no_grad()
     def _flex_agrees(self) -> bool:
         probe = [ids * 10 for ids in self._probe()]
-        blockwise, self.flex_from = self._hidden(self._packed, probe), 0
+        blockwise, self.flex_from = self._hidden(self._as_tree, probe), 0
         try:
-            agrees = self._agree(self._hidden(self._packed, probe), blockwise)
+            agrees = self._agree(self._hidden(self._as_tree, probe), blockwise)
         except Exception:  # It needs a compiler, and has limits on heads and devices.
             agrees = False
         if not agrees:
             log.info("FlexAttention does not work here, so long episodes will take more memory.")
         return agrees
 
-    @torch.no_grad()
-    def _try_fusing(self) -> list[FusedLinear]:
-        lay_out = self._packed if self.shares_prefixes else self._padded
-        stock, fused = self.logits(self._hidden(lay_out, self._probe())), fuse(self.model)
-
-        def agrees() -> bool:
-            return self._agree(self.logits(self._hidden(lay_out, self._probe())), stock)
-
-        # The lean pass comes first, so that the layers which it joins are not packed one by one as well.
-        with suppress(AttributeError, RuntimeError, TypeError):  # Remote code may borrow a known model type.
-            self.lean = lean(self.model) if self.shares_prefixes else None
-            if self.lean and agrees():
-                return fused
-        self.lean = None
-        with suppress(RuntimeError, TypeError):
-            if agrees():
-                return fused
-        log.info("Fused linear layers did not match the model's own. Taking the plain ones.")
-        unfuse(fused)
-        return []
+    def _probe_logits(self, forward: Forward | None) -> Tensor:
+        self.cpu_forward = forward
+        if self.shares_prefixes:
+            return self.logits(self._hidden(self._as_tree, self._probe()))
+        return self.logits(self._hidden(self._padded, self._probe()[:1]))  # Recurrent layers keep much for each row.
 
     @torch.no_grad()
     def _try_trees(self) -> str | None:
@@ -244,8 +229,8 @@ class Network:
         stock = self._hidden(self._padded, self._probe())
         try:
             self.model.set_attn_implementation(IMPLEMENTATION)
-            packed, grown = self._hidden(self._packed, self._probe()), self._grown(self._probe()[0][:-1])
-            if self._agree(packed, stock) and self._agree(grown, stock[: len(grown)]):
+            packed, decoded = self._hidden(self._as_tree, self._probe()), self._decoded(self._probe()[0][:-1])
+            if self._agree(packed, stock) and self._agree(decoded, stock[: len(decoded)]):
                 return None
             obstacle = "tree attention did not match the model's own forward pass"
         except Exception as error:  # Any architecture may object in any way.

@@ -22,9 +22,10 @@ _versions = itertools.count()
 
 
 class Policy:
-    """`start` is a folder with an adapter or with all weights. `lora` says what trains; None is for playing only.
+    """Loads a base with its adapters, and keeps the starting values of what trains.
 
-    With `shards` above 1, each of that many processes holds a share of the layers, and all must act together.
+    `start` is a folder with an adapter or with all weights. `lora` says what trains; None is for playing only.
+    With `shards` above 1, each of that many processes holds a shard of the layers, and all must act together.
     """
 
     def __init__(
@@ -39,7 +40,7 @@ class Policy:
         self.base, self._own_template = base, bool(settings.chat_template)
         adapter = start if start and (start / "adapter_config.json").exists() else None
         if adapter and not self._own_template:
-            _mind_template(base, adapter / TEMPLATE_FILE)
+            _warn_of_other_template(base, adapter / TEMPLATE_FILE)
         train_all = lora is not None and not lora.enabled
         loading = settings.model_copy(update={"device": "cpu"}) if shards > 1 else settings
         model = load_weights(base, loading, None if adapter else start, train_all)
@@ -50,7 +51,7 @@ class Policy:
         elif adapter or lora:
             self.peft = attach(model, adapter, lora).eval()
         if adapter and base.added_tokens:
-            _mind_tokens(base, adapter, model.config.get_text_config().vocab_size)
+            _check_added_tokens(base, adapter, model.config.get_text_config().vocab_size)
         if shards > 1:
             shard(model, settings.device, shards)
         self.network = Network(model, DTYPES[settings.dtype], settings.share_prefixes, sharded=shards > 1)
@@ -63,7 +64,7 @@ class Policy:
 
     @property
     def rank(self) -> int:
-        """Of the one adapter that `save` writes. 0 without an adapter."""
+        """The rank of the one adapter that `save` writes. 0 without an adapter."""
         configs = self.peft.peft_config.values() if self.peft is not None else []
         return sum(max([config.r, *(config.rank_pattern or {}).values()]) for config in configs)
 
@@ -92,7 +93,7 @@ class Policy:
 
     @contextmanager
     def reference(self) -> Iterator[None]:
-        """Be the starting policy for a while, without gradients."""
+        """Compute as the starting policy for a while, without gradients."""
         with torch.no_grad(), self.peft.disable_adapter() if self._starts_as_base else self._as_at_start():
             yield
 
@@ -117,7 +118,7 @@ class Policy:
     def save(self, folder: Path | None) -> None:
         """Write one adapter for stock PEFT or, where all weights train, a model for stock transformers.
 
-        Processes that only lend their shares pass None.
+        Processes that only contribute their shards pass None.
         """
         whole = None
         if self.peft is None and self.network.sharded:
@@ -135,7 +136,7 @@ class Policy:
             self.base.tokenizer.save_pretrained(folder)
 
 
-def _mind_tokens(base: Base, adapter: Path, rows: int) -> None:
+def _check_added_tokens(base: Base, adapter: Path, rows: int) -> None:
     if len(base.tokenizer) > rows:
         raise UsageError(
             f"The tokenizer in {adapter} has {len(base.tokenizer)} tokens, but there are embeddings for {rows}. Save "
@@ -144,6 +145,6 @@ def _mind_tokens(base: Base, adapter: Path, rows: int) -> None:
     log.info("The adapter has added tokens, so its own tokenizer and chat template are used.")
 
 
-def _mind_template(base: Base, file: Path) -> None:
+def _warn_of_other_template(base: Base, file: Path) -> None:
     if file.exists() and file.read_text(encoding="utf-8") != base.tokenizer.chat_template:
         log.warning(f"The adapter has another chat template than its base. To use it: --chat-template {file}")

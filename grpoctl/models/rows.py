@@ -61,10 +61,10 @@ def _gap(network: Network) -> float:
 
     A row counts by its median, because in half precision rounding sends the odd token to another expert.
     """
-    stream = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
 
     def draw(count: int) -> list[int]:
-        return torch.randint(network.config.vocab_size, (count,), generator=stream).tolist()
+        return torch.randint(network.config.vocab_size, (count,), generator=generator).tolist()
 
     contexts = [draw(length) for length in PROBE_PROMPTS]
     batch = Rows(network, contexts)

@@ -1,4 +1,4 @@
-"""FSDP2: each process holds a share of the decoder layers, and gathers one layer at a time.
+"""FSDP2: each process holds a shard of the decoder layers, and gathers one layer at a time.
 
 The embeddings, the head and any LoRA stay whole in every process. They are small, and the head is called a varying
 number of times, which sharded weights would not allow.
@@ -14,7 +14,7 @@ from .base import body
 
 
 def shard(model: Any, device: str, processes: int) -> None:
-    """Takes a model on the CPU, so that no device ever holds all of it."""
+    """Shard the layers among the processes. The model comes on the CPU, so that no device ever holds all of it."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -37,13 +37,13 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def own_part(tensor: Any) -> Tensor:
-    """This process's share of a tensor, as a view."""
+    """This process's shard of a tensor, as a view."""
     part: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
     return part
 
 
 def joined(part: Tensor, like: Any) -> Tensor:
-    """All of a tensor that is shared out as `like` is, on the CPU. Every process must ask."""
+    """All of a tensor that is sharded as `like` is, on the CPU. Every process must call this."""
     if not is_sharded(like):
         return part
     from torch.distributed.tensor import DTensor
@@ -53,7 +53,7 @@ def joined(part: Tensor, like: Any) -> Tensor:
 
 
 def share_of(whole: Tensor, like: Any) -> Tensor:
-    """This process's share of a tensor, as `like` is shared out."""
+    """This process's shard of a tensor, as `like` is sharded."""
     if not is_sharded(like):
         return whole
     pieces = whole.chunk(like.device_mesh.size())

@@ -17,7 +17,7 @@ FUSED_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def lora_config(model: Any, settings: LoraSettings) -> Any:
-    """Name every layer outright, so that a target that matches nothing is an error and a router is a choice."""
+    """PEFT's config, with each layer named, so that a target that matches nothing is an error, and a router opt-in."""
     modules = dict(model.named_modules())
     routers = [
         name

@@ -10,7 +10,7 @@ from ..core.settings import ModelSettings
 
 
 def import_unsloth() -> Any:
-    """It patches transformers and PEFT, and asks to be imported before them."""
+    """Import Unsloth, which patches transformers and PEFT, and asks to be imported before them."""
     if not torch.cuda.is_available():
         raise UsageError("Unsloth needs a GPU, and torch finds none. Use --loader transformers.")
     os.environ.setdefault("UNSLOTH_DISABLE_STATISTICS", "1")
@@ -20,7 +20,7 @@ def import_unsloth() -> Any:
 def load_with_unsloth(
     name: str, revision: str | None, settings: ModelSettings, dtype: torch.dtype, context: int, train_all: bool
 ) -> Any:
-    """`FastModel` keeps transformers' own layers, so the self-check may find that prefix trees work on them."""
+    """Load through `FastModel`, which keeps transformers' own layers, so that prefix trees may work on them."""
     model, _ = import_unsloth().FastModel.from_pretrained(
         model_name=name,
         revision=revision,

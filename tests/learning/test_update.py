@@ -95,11 +95,11 @@ def test_micro_batches_keep_the_order_and_the_budget_and_cut_only_groups_that_ca
 
 
 @pytest.mark.parametrize("restart", [False, True])
-@pytest.mark.parametrize(("path", "prompts"), [("lean", 3 + 3), ("checkpointing", 3 + 15), ("transformers", 15 + 15)])
+@pytest.mark.parametrize(("path", "prompts"), [("llama", 3 + 3), ("checkpointing", 3 + 15), ("transformers", 15 + 15)])
 def test_a_cut_groups_prompt_is_computed_once_and_gives_the_plain_paths_gradient(tiny_model, path, prompts, restart):
     groups, policy = groups_of(REWARDS, (50, 4), (3, 2), restart=restart), load(tiny_model)
     network = policy.network
-    network.lean = None if path == "transformers" else network.lean
+    network.cpu_forward = None if path == "transformers" else network.cpu_forward
     learner = make_learner(policy, micro_batch_tokens=1, gradient_checkpointing=path == "checkpointing")
     before = network.tokens_computed
     gradient = loss_and_gradient(learner, groups, 0.1)[1]
@@ -299,13 +299,13 @@ def test_running_out_of_memory_gives_smaller_micro_batches_and_the_same_update(t
     network = tight.policy.network
     grow, passes = network.grow, []
 
-    def limited(growths, wanted):
-        passes.append(len(growths[0].tree))
+    def limited(new_nodes, wanted):
+        passes.append(len(new_nodes[0].tree))
         checkpointing = not room and network.model.model.layers[0].gradient_checkpointing
         # One pass fails late, when there are gradients to forget.
         if not checkpointing and torch.is_grad_enabled() and (passes[-1] > room or len(passes) == 6):
             raise torch.OutOfMemoryError
-        return grow(growths, wanted)
+        return grow(new_nodes, wanted)
 
     network.grow = limited
     results = [update(learner, groups_of(REWARDS), 0.01, 0.1) for learner in (roomy, tight)]

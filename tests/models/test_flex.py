@@ -39,6 +39,6 @@ def test_flex_attention_gives_the_stock_logprobs(tiny_model, monkeypatch):
     policy, rows, calls = load(tiny_model), rows_of(groups_of([[0, 1, 2]], (100, 20), (9, 9))[0]), []
     attend = FlexTree.attend
     monkeypatch.setattr(FlexTree, "attend", lambda *arguments: calls.append(1) or attend(*arguments))
-    policy.network.flex_from, policy.network.lean = 128, None  # As on a GPU.
+    policy.network.flex_from, policy.network.cpu_forward = 128, None  # As on a GPU.
     assert_same(policy.network.logprobs(rows), stock_logprobs(stock(policy)[0], rows))
     assert len(calls) == 2

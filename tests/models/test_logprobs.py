@@ -28,13 +28,15 @@ def test_chunks_give_the_values_and_gradients_of_one_softmax(monkeypatch, frozen
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 4 * 50)
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(8, 50).requires_grad_(not frozen), torch.randn(23, 8, requires_grad=True)
-    targets, slopes, sizes = torch.randint(50, (23,)), torch.randn(23), []
+    targets, upstream, sizes = torch.randint(50, (23,)), torch.randn(23), []
     expected = (head(hidden) / 0.7).log_softmax(-1)[range(23), targets]
     head.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
     ours = logprobs.chosen_logprobs(head, hidden, targets, 0.7, 50, frozen)
     assert_same(ours, expected)
     for leaf in [hidden] if frozen else [hidden, head.weight]:
-        assert_same(*(torch.autograd.grad(values @ slopes, leaf, retain_graph=True)[0] for values in (ours, expected)))
+        assert_same(
+            *(torch.autograd.grad(values @ upstream, leaf, retain_graph=True)[0] for values in (ours, expected))
+        )
     assert max(sizes) == 4
 
 

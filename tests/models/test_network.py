@@ -23,11 +23,11 @@ def rows_for(sizes, restart=False):
 def assert_follows_stock(policy, rows):
     model, weights = stock(policy)
     expected = stock_logprobs(model, rows, 0.7)
-    slopes = torch.randn(len(expected), generator=torch.Generator().manual_seed(0))
-    (expected @ slopes).backward()
+    upstream = torch.randn(len(expected), generator=torch.Generator().manual_seed(0))
+    (expected @ upstream).backward()
     with policy.training():
         ours = policy.network.logprobs(rows, 0.7)
-        (ours @ slopes).backward()
+        (ours @ upstream).backward()
     assert_same(ours, expected)
     assert_same(take_gradient(policy.trainable), take_gradient(weights))
 
@@ -96,7 +96,7 @@ def mix_in_the_previous_token(model):
 
 def refuse_unknown_arguments(model):
     def refuse(module, arguments, keywords):
-        if "growths" in keywords:
+        if "new_nodes" in keywords:
             raise TypeError("unexpected keyword")
 
     model.model.register_forward_pre_hook(refuse, with_kwargs=True)

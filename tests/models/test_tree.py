@@ -4,7 +4,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from rollout.rig import assert_same, load, stock, stock_logprobs, take_gradient, tokens
 
-from grpoctl.models.cpu.lean_attention import PIECE
+from grpoctl.models.cpu.flash import PIECE
 from grpoctl.models.prefix.tree import CUT_AT, MERGE_UP_TO, PrefixTree
 
 EDGES = [edge + step for edge in (PIECE, 2 * PIECE, MERGE_UP_TO, CUT_AT) for step in (-1, 0, 1, 2)]
@@ -12,12 +12,12 @@ LENGTHS = st.integers(1, 12) | st.sampled_from(EDGES)
 BRANCHES = st.lists(st.tuples(st.integers(0, 9), st.floats(0, 1), LENGTHS), min_size=1, max_size=6)
 
 
-@pytest.fixture(scope="module", params=["lean", "transformers"])
+@pytest.fixture(scope="module", params=["llama", "transformers"])
 def models(tiny_model, request):
     policy = load(tiny_model)
-    assert policy.network.lean
-    if request.param != "lean":
-        policy.network.lean = None
+    assert policy.network.cpu_forward
+    if request.param != "llama":
+        policy.network.cpu_forward = None
     return policy, *stock(policy)
 
 
@@ -49,8 +49,8 @@ def test_any_tree_gives_the_stock_logprobs_and_gradients(models, branches):
     policy, model, weights = models
     rows = [(ids, range(1, len(ids))) for ids in grown(branches)]
     ours, expected = policy.network.logprobs(rows), stock_logprobs(model, rows)
-    slopes = torch.randn(len(expected), generator=torch.Generator().manual_seed(0))
-    ((ours + expected) @ slopes).backward()
+    upstream = torch.randn(len(expected), generator=torch.Generator().manual_seed(0))
+    ((ours + expected) @ upstream).backward()
     gradients = take_gradient(policy.trainable), take_gradient(weights)
     torch.testing.assert_close(ours, expected, atol=5e-5, rtol=0)
     assert_same(*gradients)

@@ -136,7 +136,7 @@ def test_gradient_checkpointing_recomputes_layers_and_changes_nothing(start, mon
 
     calls, forward = [], LlamaMLP.forward
     monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: calls.append(1) or forward(self, x))
-    monkeypatch.setattr("grpoctl.models.network.lean", lambda _: None)  # It would bypass the layers that are counted.
+    monkeypatch.setattr("grpoctl.models.cpu.llama.MODEL_TYPES", ())  # It would bypass the layers that are counted.
     plain, without = start("dpo"), len(calls)
     assert gap(weights(plain), weights(start("dpo", {"train.gradient_checkpointing": True}))) < 1e-6
     assert len(calls) - without == without + 2 * 2  # Two layers, two steps.

@@ -15,7 +15,7 @@ from .packed import Stack, can_pack
 
 
 class Lora(NamedTuple):
-    """`part` is its layer's place in the stack. `down` [in, rank] and `up` [rank, out] are views of its weights."""
+    """One LoRA, on layer number `part`. `down` [in, rank] and `up` [rank, out] are views of its weights."""
 
     part: int
     down: Tensor
@@ -45,73 +45,73 @@ class FusedLinear:
         adapted = bool(self.loras) and not self.layers[self.loras[0].part].disable_adapters
         rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
         if torch.is_grad_enabled():
-            y = _step(self, rows, *(self._factors if adapted else ()))
+            y = _linear_with_grad(self, rows, *(self._factors if adapted else ()))
         else:
             y = self.compute(rows, adapted)[0]
         return y if rows is x else y.view(*x.shape[:-1], -1)
 
     def compute(self, x: Tensor, adapted: bool) -> tuple[Tensor, list[Tensor]]:
-        """The output [n, out], and each LoRA's narrow middle [n, rank]."""
-        y, middles = self.stack.forward(x), []
+        """The output [n, out], and each LoRA's projection of `x` [n, rank]."""
+        y, projections = self.stack.forward(x), []
         if adapted:
             parts = self.parts(y)
             for part, down, up, scale in self.loras:
-                middles.append(x.mm(down))
-                parts[part].addmm_(middles[-1], up, alpha=scale)
-        return y, middles
+                projections.append(x.mm(down))
+                parts[part].addmm_(projections[-1], up, alpha=scale)
+        return y, projections
 
     def parts(self, y: Tensor) -> Sequence[Tensor]:
         return y.split_with_sizes(self.stack.widths, 1) if len(self.layers) > 1 else [y]
 
 
-class _Step(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, fused: FusedLinear, x: Tensor, *factors: Tensor) -> Tensor:
-        y, middles = fused.compute(x, bool(factors))
+        y, projections = fused.compute(x, bool(factors))
         ctx.fused = fused
-        ctx.save_for_backward(x if factors else None, *middles)
+        ctx.save_for_backward(x if factors else None, *projections)
         return y
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> Any:
-        (x, *middles), wanted, slope = ctx.saved_tensors, ctx.needs_input_grad, slope.contiguous()
-        to_x = ctx.fused.stack.backward(slope) if wanted[1] else None
-        parts = ctx.fused.parts(slope)
-        to_factors: list[Tensor | None] = []
-        for index, (middle, (part, down, up, scale)) in enumerate(zip(middles, ctx.fused.loras, strict=False)):
-            to_middle = (parts[part] @ up.T).mul_(scale)
-            to_factors.append((x.T @ to_middle).T if wanted[2 + 2 * index] else None)
-            to_factors.append(parts[part].T @ (middle * scale) if wanted[3 + 2 * index] else None)
-            if to_x is not None:
-                to_x.addmm_(to_middle, down.T)
-        return None, to_x, *to_factors
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, *projections), wanted, grad = ctx.saved_tensors, ctx.needs_input_grad, grad.contiguous()
+        grad_x = ctx.fused.stack.backward(grad) if wanted[1] else None
+        parts = ctx.fused.parts(grad)
+        grad_factors: list[Tensor | None] = []
+        for index, (projection, (part, down, up, scale)) in enumerate(zip(projections, ctx.fused.loras, strict=False)):
+            grad_projection = (parts[part] @ up.T).mul_(scale)
+            grad_factors.append((x.T @ grad_projection).T if wanted[2 + 2 * index] else None)
+            grad_factors.append(parts[part].T @ (projection * scale) if wanted[3 + 2 * index] else None)
+            if grad_x is not None:
+                grad_x.addmm_(grad_projection, down.T)
+        return None, grad_x, *grad_factors
 
 
-_step: Callable[..., Tensor] = _Step.apply
+_linear_with_grad: Callable[..., Tensor] = _Linear.apply
 
 
-def fuse(model: Any) -> list[FusedLinear]:
+def fuse(model: Any) -> None:
     """Make the model's frozen linear layers take the fused step. Packed copies are made only if memory is ample."""
     packing = can_pack() and 4 * model.num_parameters() < psutil.virtual_memory().total / 4
-    fused = [FusedLinear([layer], packing) for layer in _fusable(model)]
-    for one in fused:
-        one.layers[0].forward = one
-    return fused
+    for layer in list(_fusable(model)):
+        layer.forward = FusedLinear([layer], packing)
 
 
-def unfuse(fused: Sequence[FusedLinear]) -> None:
-    for one in fused:
-        del one.layers[0].forward
+def fused_layers(model: Any) -> list[Any]:
+    return [layer for layer in model.modules() if isinstance(layer.forward, FusedLinear)]
 
 
-def joined(fused: Sequence[FusedLinear]) -> FusedLinear:
-    """One step for them all. Singly they then serve only gradient checkpointing, so they get no copies of their own."""
-    if len(fused) == 1:
-        return fused[0]
-    whole = FusedLinear([one.layers[0] for one in fused], fused[0].stack.packing)
-    for one in fused:
-        one.stack.packing = False
-    return whole
+def unfuse(model: Any) -> None:
+    for layer in fused_layers(model):
+        del layer.forward
+
+
+def concatenated(layers: Sequence[Any]) -> FusedLinear | None:
+    """One step for layers that read the same input. None unless each is fused."""
+    if not all(isinstance(layer.forward, FusedLinear) for layer in layers):
+        return None
+    first: FusedLinear = layers[0].forward
+    return FusedLinear(layers, first.stack.packing) if len(layers) > 1 else first
 
 
 def _fusable(module: nn.Module) -> Iterator[Any]:

@@ -14,24 +14,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-MOST_STRAYS = 1e-4
+MAX_RESIDUAL_SHARE = 1e-4
 
 
 @dataclass(frozen=True)
 class Packed:
-    """The matrix is `scale` times the sum of `halves` and of `strays`: the few entries too small for fp16 to hold."""
+    """The matrix is `scale` matmul the sum of `fp16` and of `residuals`: the few entries too small for fp16 to hold."""
 
-    halves: Any
+    fp16: Any
     scale: Tensor
     widens: bool
-    strays: tuple[Tensor, Tensor, Tensor] | None
+    residuals: tuple[Tensor, Tensor, Tensor] | None
 
-    def times(self, x: Tensor) -> Tensor:
+    def matmul(self, x: Tensor) -> Tensor:
         """x [n, in] -> [n, out]. The scale is a power of 2, so it rounds nothing on whichever side is narrower."""
         x = x * self.scale if self.widens else x
-        y: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(x, self.halves)
-        if self.strays:
-            rows, columns, values = self.strays
+        y: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(x, self.fp16)
+        if self.residuals:
+            rows, columns, values = self.residuals
             y.index_add_(1, rows, x[:, columns] * values)
         return y if self.widens else y.mul_(self.scale)
 
@@ -40,43 +40,39 @@ class Stack:
     """Frozen layers that read one input, as one whose outputs lie side by side. Each copy is made on first use."""
 
     def __init__(self, layers: Sequence[nn.Linear], packing: bool) -> None:
-        self._layers, self.packing = layers, packing
-        self.widths = [layer.out_features for layer in layers]
+        self._weights: list[Tensor] = [layer.weight for layer in layers]
+        self.widths, self.packing = [layer.out_features for layer in layers], packing
         biases: list[Tensor] = [torch.zeros(one.out_features) if one.bias is None else one.bias for one in layers]
         self._bias = torch.cat(biases) if any(layer.bias is not None for layer in layers) else None
 
     @cached_property
     def packed(self) -> Packed | None:
-        return pack(self._whole()) if self.packing else None
+        return pack(torch.cat(self._weights)) if self.packing else None
 
     @cached_property
     def transposed(self) -> Packed | None:
-        """The backward pass always has many rows, so on Intel's processors this copy would gain nothing."""
-        return pack(self._whole().T.contiguous()) if self.packed and not _on_intel() else None
+        """The backward pass's copy. That pass always has many rows, so on Intel's processors it would gain nothing."""
+        return pack(torch.cat(self._weights).T.contiguous()) if self.packed and not _on_intel() else None
 
     def forward(self, x: Tensor) -> Tensor:
         """[n, in] -> [n, out]"""
         if self.packed:
-            y = self.packed.times(x)
+            y = self.packed.matmul(x)
         else:
             y = x.new_empty(len(x), sum(self.widths))
-            for part, layer in zip(y.split(self.widths, 1), self._layers, strict=True):
-                torch.mm(x, layer.weight.T, out=part)
+            for part, weight in zip(y.split(self.widths, 1), self._weights, strict=True):
+                torch.mm(x, weight.T, out=part)
         return y if self._bias is None else y.add_(self._bias)
 
-    def backward(self, slope: Tensor) -> Tensor:
+    def backward(self, grad: Tensor) -> Tensor:
         """[n, out] -> [n, in]"""
         if self.transposed:
-            return self.transposed.times(slope)
-        parts = slope.split(self.widths, 1)
-        total: Tensor = parts[0] @ self._layers[0].weight
-        for part, layer in zip(parts[1:], self._layers[1:], strict=True):
-            total.addmm_(part, layer.weight)
+            return self.transposed.matmul(grad)
+        parts = grad.split(self.widths, 1)
+        total: Tensor = parts[0] @ self._weights[0]
+        for part, weight in zip(parts[1:], self._weights[1:], strict=True):
+            total.addmm_(part, weight)
         return total
-
-    def _whole(self) -> Tensor:
-        weights: list[Tensor] = [layer.weight for layer in self._layers]
-        return torch.cat(weights) if len(weights) > 1 else weights[0]
 
 
 def can_pack() -> bool:
@@ -93,7 +89,7 @@ def _on_intel() -> bool:
 
 @torch.no_grad()
 def pack(weight: Tensor) -> Packed | None:
-    """None where the weights have more bits than fp16 holds."""
+    """Copy a matrix into fp16. None where it has more bits than fp16 holds."""
     least, most = weight.aminmax()
     largest = max(-float(least), float(most))
     if not 2**-30 < largest < 2**30:
@@ -102,11 +98,11 @@ def pack(weight: Tensor) -> Packed | None:
     scaled = weight / scale
     rounded = scaled.half().float()
     lost = scaled.sub_(rounded)
-    if (count := int(lost.count_nonzero())) > MOST_STRAYS * weight.numel():
+    if (count := int(lost.count_nonzero())) > MAX_RESIDUAL_SHARE * weight.numel():
         return None
-    strays = None
+    residuals = None
     if count:
         rows, columns = lost.nonzero(as_tuple=True)
-        strays = rows, columns, lost[rows, columns]
-    halves = torch.ops.quantized.linear_prepack_fp16(rounded, None)
-    return Packed(halves, torch.tensor(scale), weight.shape[0] > weight.shape[1], strays)
+        residuals = rows, columns, lost[rows, columns]
+    fp16 = torch.ops.quantized.linear_prepack_fp16(rounded, None)
+    return Packed(fp16, torch.tensor(scale), weight.shape[0] > weight.shape[1], residuals)

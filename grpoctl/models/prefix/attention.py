@@ -2,8 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,23 +18,14 @@ from .tree import Block, PrefixTree, blocks_of
 IMPLEMENTATION = "grpoctl_prefix_tree"
 
 
-@dataclass
-class Growth:
+class NewNodes:
     """A tree's nodes from `start` on, as part of one forward pass. The earlier nodes' keys are in `store`."""
 
-    tree: PrefixTree
-    start: int = 0
-    store: Store | None = None
-    flex: FlexTree | None = None
-    _on_device: list[tuple[slice | Tensor, Tensor | None]] = field(init=False, default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.branches, self.size = self.tree.take_branches(), len(self.tree) - self.start
+    def __init__(self, tree: PrefixTree, start: int = 0, store: Store | None = None, flex: FlexTree | None = None):
+        self.tree, self.start, self.store, self.flex = tree, start, store, flex
+        self.branches, self.size = tree.take_branches(), len(tree) - start
         self._calls = itertools.count()
-
-    @cached_property
-    def blocks(self) -> list[Block]:
-        return blocks_of(self.branches)
+        self._blocks: list[tuple[int, slice | Tensor, Tensor | None]] = []
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> list[Tensor]:
         """Tensors [1, heads, nodes, width] in, one [1, queries, heads, width] for each block out."""
@@ -47,10 +36,9 @@ class Growth:
             key = self.store.append((call, "key"), self.start, key)
             value = self.store.append((call, "value"), self.start, value)
         heads, key_heads = query.shape[1], key.shape[1]
-        if not self._on_device:
-            self._on_device = [_to_device(block, heads // key_heads, query) for block in self.blocks]
+        self._blocks = self._blocks or [_to_device(b, heads // key_heads, query) for b in blocks_of(self.branches)]
         outputs = []
-        for q, (keys, bias) in zip(_split(query, [b.queries for b in self.blocks]), self._on_device, strict=True):
+        for q, (_, keys, bias) in zip(_split(query, [size for size, *_ in self._blocks]), self._blocks, strict=True):
             k, v = (t[:, :, keys] if isinstance(keys, slice) else t.index_select(2, keys) for t in (key, value))
             if bias is None:
                 out = scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
@@ -66,12 +54,12 @@ def _split(tensor: Tensor, sizes: list[int]) -> Sequence[Tensor]:
     return tensor.split(sizes, dim=2) if len(sizes) > 1 else [tensor]
 
 
-def _to_device(block: Block, repeats: int, like: Tensor) -> tuple[slice | Tensor, Tensor | None]:
+def _to_device(block: Block, repeats: int, like: Tensor) -> tuple[int, slice | Tensor, Tensor | None]:
     keys = block.keys if isinstance(block.keys, slice) else torch.from_numpy(block.keys).to(like.device)
     if block.mask is None:
-        return keys, None
+        return block.queries, keys, None
     mask = torch.from_numpy(block.mask).to(like.device).contiguous()
-    return keys, like.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf).repeat(repeats, 1)
+    return block.queries, keys, like.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf).repeat(repeats, 1)
 
 
 def _attention(
@@ -80,15 +68,15 @@ def _attention(
     key: Tensor,
     value: Tensor,
     attention_mask: Tensor | None,
-    growths: Sequence[Growth] | None = None,
+    new_nodes: Sequence[NewNodes] | None = None,
     **kwargs: Any,
 ) -> Any:
-    if growths is None:
+    if new_nodes is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
-    sizes = [growth.size for growth in growths]
+    sizes = [new.size for new in new_nodes]
     outputs = []
-    for growth, q, k, v in zip(growths, _split(query, sizes), _split(key, sizes), _split(value, sizes), strict=True):
-        outputs += growth.attend(q, k, v, kwargs.get("scaling"))
+    for new, q, k, v in zip(new_nodes, _split(query, sizes), _split(key, sizes), _split(value, sizes), strict=True):
+        outputs += new.attend(q, k, v, kwargs.get("scaling"))
     return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0], None
 
 

@@ -13,7 +13,7 @@ BLOCK = 128
 
 
 class FlexTree:
-    """In a depth-first walk, a node is entered while each of its ancestors is open, and while no other node is."""
+    """A tree's block mask. A node sees just those that are open when a depth-first walk enters it: its ancestors."""
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         padding = [0] * (-len(tree) % BLOCK)  # Open at no time, so nothing attends to it.

@@ -1,23 +1,17 @@
-"""What a tree keeps of its nodes between forward passes: tensors [..., nodes, width], by name."""
-
-from typing import Protocol
+"""Caches that keep a tree's keys and values between forward passes: tensors [..., nodes, width], by name."""
 
 import torch
 from torch import Tensor
 
 
-class Store(Protocol):
-    def append(self, name: object, start: int, new: Tensor) -> Tensor:
-        """Take the nodes from `start` on, and give all nodes. More may follow them, which mean nothing."""
-
-
 class NodeStore:
-    """For sampling. Its tensors grow by doubling."""
+    """The KV cache for sampling. Its tensors grow by doubling."""
 
     def __init__(self) -> None:
         self.tensors: dict[object, Tensor] = {}
 
     def append(self, name: object, start: int, new: Tensor) -> Tensor:
+        """Take the nodes from `start` on, and give all nodes. More may follow them, which mean nothing."""
         stop = start + new.shape[-2]
         kept = self.tensors.get(name)
         if kept is None or kept.shape[-2] < stop:
@@ -29,8 +23,8 @@ class NodeStore:
         return kept
 
 
-class StemStore:
-    """For a prompt that several micro-batches go on from. Their backward passes end at its keys and values."""
+class PrefixStore:
+    """Keeps the keys and values of a prefix that several micro-batches share. Their backward passes end there."""
 
     def __init__(self) -> None:
         self._kept: dict[object, tuple[Tensor, Tensor]] = {}
@@ -43,8 +37,10 @@ class StemStore:
         return new
 
     def backward(self) -> None:
-        """Carry the sum of those passes on through the prompt."""
-        reached = [(made, end.grad) for made, end in self._kept.values() if end.grad is not None]
-        self._kept = {}
-        if reached:
-            torch.autograd.backward([made for made, _ in reached], [slope for _, slope in reached])
+        """Take the gradient that those passes have accumulated back through the prefix."""
+        pairs, self._kept = [pair for pair in self._kept.values() if pair[1].grad is not None], {}
+        if pairs:
+            torch.autograd.backward([computed for computed, _ in pairs], [leaf.grad for _, leaf in pairs])
+
+
+Store = NodeStore | PrefixStore

@@ -31,7 +31,7 @@ class Block:
 
 
 class PrefixTree:
-    """Nodes are numbered in the order they were added, so a parent comes before its children."""
+    """A trie of tokens. Nodes are numbered in the order they were added, so a parent comes before its children."""
 
     def __init__(self) -> None:
         self.tokens: list[int] = []

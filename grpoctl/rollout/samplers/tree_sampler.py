@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 import torch
 
 from ...models.network import Network
-from ...models.prefix.attention import Growth
+from ...models.prefix.attention import NewNodes
 from ...models.prefix.stores import NodeStore
 from ...models.prefix.tree import PrefixTree
 from .picking import pick_tokens
 from .sampler import Request
 
-# Each row attends over its whole tree, masked, so trees stay small: a few strangers, or more that share a prompt.
-STRANGERS = 8
-RELATIVES = 32
+# Each row attends over its whole tree, masked, so trees stay small: a few unrelated streams, or more with one prompt.
+MAX_UNRELATED = 8
+MAX_RELATED = 32
 PREFILL_TOKENS = 2048
 
 
@@ -54,7 +54,7 @@ class TreeSampler:
     def advance(self) -> list[Request]:
         """One forward pass over all new nodes, prompts and single tokens alike, and a token for each request."""
         starts: dict[Cache, int] = {}
-        tips: dict[Request, tuple[Cache, int]] = {}
+        leaves: dict[Request, tuple[Cache, int]] = {}
         added = 0
         for request in self._requests:
             if added >= PREFILL_TOKENS and not request.ids:
@@ -64,29 +64,27 @@ class TreeSampler:
             starts.setdefault(cache, before)
             cache.tree.extend(path, request.ids[-1:] or request.context[len(path) :])
             added += len(cache.tree) - before
-            tips[request] = cache, path[-1]
-        growths = [Growth(cache.tree, start, cache.store) for cache, start in starts.items() if start < len(cache.tree)]
-        if growths:
-            for growth, hidden in zip(
-                growths, self.network.grow(growths).split([g.size for g in growths]), strict=True
-            ):
-                assert growth.store is not None
-                growth.store.append("hidden", growth.start, hidden)
-        rows = {tip: row for row, tip in enumerate(dict.fromkeys(tips.values()))}
+            leaves[request] = cache, path[-1]
+        grown = {cache: NewNodes(cache.tree, at, cache.store) for cache, at in starts.items() if at < len(cache.tree)}
+        if new_nodes := list(grown.values()):
+            states = self.network.grow(new_nodes).split([new.size for new in new_nodes])
+            for cache, hidden in zip(grown, states, strict=True):
+                cache.store.append("hidden", starts[cache], hidden)
+        rows = {leaf: row for row, leaf in enumerate(dict.fromkeys(leaves.values()))}
         logits = self.network.logits(torch.stack([cache.store.tensors["hidden"][node] for cache, node in rows]))
-        pick_tokens(logits, [rows[tip] for tip in tips.values()], list(tips))
+        pick_tokens(logits, [rows[leaf] for leaf in leaves.values()], list(leaves))
         self._requests = [request for request in self._requests if not request.finished]
-        return [request for request in tips if request.finished]
+        return [request for request in leaves if request.finished]
 
     def _join(self, request: Request) -> tuple[Cache, list[int]]:
         caches = dict.fromkeys(cache for cache, _ in self._streams.values())
         shares = {cache: len(cache.tree.find(request.context)) / len(request.context) for cache in caches}
-        open_to_it = [
+        with_room = [
             cache
             for cache, share in shares.items()
-            if cache.joined < (2 * RELATIVES if share == 1 else RELATIVES if share > 0.5 else STRANGERS)
+            if cache.joined < (2 * MAX_RELATED if share == 1 else MAX_RELATED if share > 0.5 else MAX_UNRELATED)
         ]
-        cache = max(open_to_it, key=shares.__getitem__) if open_to_it else Cache()
+        cache = max(with_room, key=shares.__getitem__) if with_room else Cache()
         cache.joined += 1
         self._streams[request.stream] = cache, []
         return self._streams[request.stream]
