@@ -4,6 +4,7 @@ import json
 import os
 import random
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from workload import BETA, GROUP, MODEL, RANK, RATE, Shape
@@ -33,7 +34,13 @@ class Words(Env):
 
 
 def step_ends(shape: Shape, steps: int, folder: Path) -> list[float]:
-    ends = []
+    times: list[float] = []
+    train(shape, steps, folder, lambda: times.append(time.perf_counter()))
+    return times[1:]
+
+
+def train(shape: Shape, steps: int, folder: Path, between_steps: Callable[[], object]) -> None:
+    """`between_steps` is also called before the first step and after the last."""
     os.environ["GRPOCTL_HOME"] = str(folder / "home")
     settings = {
         "env": {"name": f"{__file__}:Words", "args": {"file": str(folder / "texts.json")}},
@@ -52,7 +59,7 @@ def step_ends(shape: Shape, steps: int, folder: Path) -> list[float]:
         if event.stage == "Training" and event.metrics:
             assert event.metrics["reply_tokens"] == shape.turns * shape.reply
             assert event.metrics["groups_with_signal"] == shape.groups
-            ends.append(time.perf_counter())
+        if event.stage == "Training" and (event.metrics or not event.done):
+            between_steps()
 
     grpoctl.train(settings, config="", on_progress=watch)
-    return ends

@@ -71,7 +71,7 @@ def necessary_flops(shape: Shape) -> float:
     """Each distinct token goes forward for sampling, the reference and the update, and backward once.
 
     Only matrix products count. The base is frozen, so its backward pass costs one forward pass; LoRA's and
-    attention's cost two. No slope goes to the embeddings, and the last layer's output and the logits are needed only
+    attention's cost two. No gradient goes to the embeddings, and the last layer's output and the logits are needed only
     where a token is sampled.
     """
     from transformers import AutoConfig
