@@ -29,7 +29,9 @@ def _values(text: str) -> list[str]:
         restated = [value for value in _labelled(later) if is_bare(value)] if later and later.final else []
         return [*(box.content for box in found), *_offered_beside(found[-1]), *restated]
     if label := last_label(text):
-        return [] if denies(label.before) else [*_labelled(label), *_offered_before(label), *_concluded_after(label)]
+        if label.final and denies(label.before):
+            return []
+        return [*_labelled(label), *_offered_before(label), *_concluded_after(label)]
     return conclusion(text)
 
 

@@ -94,7 +94,7 @@ def _letters(text: str) -> list[str]:
         beside = [match[1] for match in (before, after) if match]
         return [letter for box in found for letter in _stated(_plain(box.content)) or [""]] + beside
     if label := last_label(text):
-        if denies(label.before):
+        if label.final and denies(label.before):
             return []
         first, second, *_ = [*map(_plain, sentences(label.after)[:2]), "", ""]
         if letters := _stated(without_reason(first)):

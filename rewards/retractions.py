@@ -21,7 +21,7 @@ _DENIAL = re.compile(
     rf"""{NOT}(?:
         (?:\ (?!(?:is|are|was|were|so|but|and|then)\b)[a-z]+)*  # "Those who did not pass are 18" denies nothing.
         | \ (?:think|believe|sure|true|say|mean)(?:\ [a-z']+)*
-    )$""",
+    )\Z""",
     re.IGNORECASE | re.VERBOSE,
 )
 
@@ -40,4 +40,4 @@ def standing(text: str, read: Callable[[str], list[str]]) -> list[str]:
 
 def denies(words: str) -> bool:
     """Whether the words before an answer deny it, as "she does not make" and "I don't think it is" do."""
-    return bool(_DENIAL.search(words[-200:].replace("*", "").rstrip()))
+    return bool(_DENIAL.search(words[-200:].replace("*", "").rstrip(" ")))

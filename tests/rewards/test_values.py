@@ -75,6 +75,8 @@ def test_the_final_answer_is_found(rule):
         "The number that he did not eat is 64.",
         "He does not eat any, so he has 64.",
         "He has 64 more than Ann.",
+        "64 plums will not be eaten #### 64",
+        "64 plums will not be eaten\nThe answer is 64",
         "x = 40 + 24, so x = 64.",
         "Since x = 40, we get y = 64.",
         "The first part of the answer is 40.\nAdding the rest gives 64.",
