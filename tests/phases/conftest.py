@@ -1,9 +1,21 @@
 from pathlib import Path
 
+import forked_launcher
 import pytest
 from chat_server import KEY, ChatServer
 
 TWO_TURNS = (Path(__file__).parents[1] / "letters_env.py").read_text()
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    forked_launcher.start_fork_server()
+
+
+@pytest.fixture(autouse=True)
+def forked_launchers(fork_server, monkeypatch):
+    """A new interpreter for each run's rewards costs 0.3 s. The tests of `rollout` and `api` start real ones."""
+    monkeypatch.setattr("grpoctl.rollout.grading.process.Launcher._launch", forked_launcher.launch)
 
 
 @pytest.fixture
