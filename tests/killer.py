@@ -18,7 +18,7 @@ import sqlite_utils  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: F401
 
 import grpoctl.api.functions
-import grpoctl.phases.training.loop  # noqa: F401
+import grpoctl.phases.training.grpo  # noqa: F401
 from grpoctl.cli import app
 from grpoctl.registry import files, home
 

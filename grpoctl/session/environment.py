@@ -103,7 +103,7 @@ class Environment:
         return [task for task in tasks if task.id not in long]
 
     def _whole_file(self, tasks: Sequence[Task]) -> Sequence[Task]:
-        """With the rest of their file, since a column that only its other rows fill is still a column."""
+        """Add the rest of the tasks' file, since a column that only its other rows fill is still a column."""
         if not (tasks and self.env_class.reads_columns and self._tasks):  # A rescore reads no file: it may be gone.
             return tasks
         file = str(tasks[0].source).rpartition(":")[0] + ":"

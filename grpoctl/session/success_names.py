@@ -15,7 +15,7 @@ from ..rollout.grading.success import Threshold
 
 
 def check_success_name(settings: Settings, samples: Iterable[Episode]) -> None:
-    """`samples` are graded episodes, read only as far as it takes to find the name."""
+    """Look for the name in the user's code, then in graded `samples`, of which no more are read than it takes."""
     if not settings.reward.success:
         return
     name, specs = Threshold.parse(settings.reward.success).name, list(map(parse_reward, settings.reward.functions))
@@ -35,7 +35,7 @@ def check_success_name(settings: Settings, samples: Iterable[Episode]) -> None:
 
 
 def _code(spec: str) -> str:
-    """A user's own. Empty for an installed name, and where there is no source."""
+    """Read a user's own code. Empty for an installed name, and where there is no source."""
     if (found := live(spec)) is not None:
         with suppress(OSError, TypeError):
             return inspect.getsource(found)

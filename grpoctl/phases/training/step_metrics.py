@@ -14,7 +14,7 @@ Groups = Sequence[Sequence[Episode]]
 
 
 def policy_metrics(groups: Groups) -> dict[str, float]:
-    """Of the policy's own episodes. A teacher's are given apart."""
+    """Sum up the policy's own episodes, and a teacher's apart."""
     own = [[episode for episode in group if not episode.teacher] for group in groups]
     episodes = [episode for group in own for episode in group]
     rewards = [[episode.reward for episode in group if episode.reward is not None] for group in own]

@@ -21,7 +21,7 @@ SHAPE = ("r", "alpha", "targets", "use_rslora", "router")
 
 
 def check_start(settings: Settings, start: Reference) -> None:
-    """For every kind of training: whether what is to train can be saved as one adapter, or one model."""
+    """Refuse any kind of training whose result could not be saved as one adapter, or one model."""
     lora, config = settings.lora, start.adapter_config
     if settings.rollout.policy:
         raise UsageError("A scripted policy has no weights to train. Collect with it, then use `sft --from-run`.")

@@ -102,5 +102,5 @@ def _fault(sides: list[list[Row]], max_context: int) -> str | None:
 
 
 def _content(demonstration: Demonstration) -> list[object]:
-    """Not the tokens, which change overnight under a template that tells the date."""
+    """Give what to pin: the messages, since tokens change overnight under a template that tells the date."""
     return [[m.to_dict() for m in side.messages] if isinstance(side, Episode) else side for side in demonstration.sides]

@@ -119,7 +119,7 @@ def configure(
 
 
 def moved(stored: Settings, asked: Mapping[str, Any]) -> Settings:
-    """A run's settings on other machinery. Nothing that defines the run can change."""
+    """Give a run's settings on other machinery. Nothing that defines the run can change."""
     layer = flatten(asked)
     if fixed := without(layer, *MOVABLE):
         raise UsageError(f"A resume cannot change {min(fixed)}, only: {', '.join(MOVABLE)}.")
@@ -132,15 +132,19 @@ def has_tasks(settings: Settings) -> bool:
     return settings.env.name != "prompts" or bool(settings.data.path)
 
 
+def absolute_reward(spec: str) -> str:
+    target = parse_reward(spec).target
+    return spec.replace(target, absolute(target), 1)
+
+
 def _normalised(layer: Layer) -> Layer:
-    """Paths become absolute, so that a resume works from any folder."""
+    """Make paths absolute, so that a resume works from any folder."""
     settings, layer = build(layer), dict(layer)
     for key in ("env.name", "rollout.policy", "teacher.policy"):
         if layer.get(key):
             layer[key] = absolute(str(layer[key]))
     if "reward.functions" in layer:
-        specs = [(spec, parse_reward(spec).target) for spec in settings.reward.functions]
-        layer["reward.functions"] = [spec.replace(target, absolute(target), 1) for spec, target in specs]
+        layer["reward.functions"] = list(map(absolute_reward, settings.reward.functions))
     for key in ("data.path", "data.eval_path", "warm_start.data", "model.name", "model.chat_template"):
         if layer.get(key) and (path := Path(str(layer[key])).expanduser()).exists():
             layer[key] = str(path.resolve())
@@ -167,7 +171,7 @@ def _with_columns(layer: Layer, kind: str, env_class: type[Env]) -> Layer:
 
 
 def _absolute_paths(layer: Layer, env_class: type[Env]) -> Layer:
-    """A URL, or a name that is no path, stays as it is."""
+    """Make the environment's path arguments absolute. A URL, or a name that is no path, stays as it is."""
     given = {key: layer.get(key) for key in (f"env.args.{name}" for name in env_class.path_arguments)}
     paths = {key: Path(value).expanduser() for key, value in given.items() if value and isinstance(value, str)}
     return {key: str(path.resolve()) for key, path in paths.items() if path.exists()}

@@ -19,7 +19,7 @@ LIKE_A_PATH = re.compile(r"(~|\.{0,2})/\S.*|\S+\.[a-z]{2,5}")
 
 
 def settled_judge(settings: Settings) -> Layer:
-    """A judge's endpoint and rubric are stored with it, so that a run that inherits the judge gets the same one."""
+    """Settle a judge's endpoint and rubric, so that a run that inherits the judge gets the same one."""
     judge, api = settings.judge, settings.api
     check_endpoint(api.base_url, api.key_variable)
     check_endpoint(judge.base_url, judge.key_variable)

@@ -55,7 +55,7 @@ def server_sampler(
     policy: Callable[[], "Policy"],
     save: Callable[[Path], None],
 ) -> Sampler:
-    """On the servers that the settings name, or on one that lives as long as `held`. `folder` is the run's."""
+    """Sample on the servers that the settings name, or on one that lives as long as `held`. `folder` is the run's."""
     from ...rollout.samplers import vllm_process as vllm
     from ...rollout.samplers.server_sampler import ServerSampler
     from ...rollout.samplers.server_sync import Sync
@@ -68,7 +68,7 @@ def server_sampler(
         whole = policy().peft is None and not policy().is_base
         if whole and settings.model.device == "cpu" and getattr(policy().network.config, "tie_word_embeddings", False):
             raise UsageError("vLLM on a CPU does not reload a head tied to the embeddings. Use --sampler local.")
-        words = vllm.arguments(sampler, settings.model, context, policy().rank, _room(policy()))
+        words = vllm.arguments(sampler, settings.model, context, policy().rank, _free_share(policy()))
         servers = [own := held.enter_context(vllm.running_vllm(sampler, words, folder / "vllm.log"))]
         if vllm.sleeps(sampler, settings.model):
             vllm.put_to_sleep(own)  # A resume begins with updates on stored episodes.
@@ -77,7 +77,7 @@ def server_sampler(
     return held.enter_context(closing(ServerSampler(servers, sync, policy, awake)))
 
 
-def _room(policy: "Policy") -> float:
+def _free_share(policy: "Policy") -> float:
     """The share of the GPU that is free, less the optimiser's two moments, which may be still to come."""
     import torch
 
