@@ -9,8 +9,6 @@ from typing import TypeVar
 from ..models.network import Row
 from ..models.prefix.tree import PrefixTree
 
-DEFAULT_TOKENS = {"cpu": 640, "cuda": 8192}
-
 Sides = Sequence[Sequence[Row]]
 """A warm start's example: the contexts of its demonstration, or those of its chosen and of its rejected side."""
 
@@ -33,11 +31,6 @@ E = TypeVar("E", bound=Example)
 def count_tokens(rows: Sequence[Row]) -> int:
     """How many tokens carry loss."""
     return sum(len(positions) for _, positions in rows)
-
-
-def default_budget(device: str, longest: int) -> int:
-    """Tokens in a micro-batch. The longest episode must fit anyway, and half again lets its group share the prompt."""
-    return max(DEFAULT_TOKENS[device], int(1.5 * longest))
 
 
 def micro_batches(examples: Sequence[E], budget: int, shared: bool) -> list[list[E]]:

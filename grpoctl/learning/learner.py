@@ -1,7 +1,9 @@
 """The update: from a step's data to new weights, under any objective, in micro-batches that fit in memory."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,17 +13,57 @@ from ..core.progress import log
 from ..core.settings import TrainSettings
 from ..models.policy import Policy
 from ..models.team import Team
-from .batches import DEFAULT_TOKENS as DEFAULT_TOKENS
-from .batches import Cost, E, by_prompt, default_budget, micro_batches, split_among
-from .objectives.base import Advantages, Data, Objective
+from .batches import Cost, E, by_prompt, micro_batches, split_among
 from .optimiser import Optimiser
 
 T = TypeVar("T")
+Data = TypeVar("Data")
 
+DEFAULT_TOKENS = {"cpu": 640, "cuda": 8192}
 OUT_OF_MEMORY = (
     "The update ran out of memory. Resume with a lower train.micro_batch_tokens, with train.gradient_checkpointing or "
     "with more processes; or start again with a lower rollout.max_context."
 )
+
+Advantages = dict[tuple[int, int], float]
+"""By the episode's `group` and `sample`."""
+
+Results = Sequence[tuple[float, float | None]]
+"""Each optimiser step's loss and gradient norm. With no norm it was skipped, since the gradient was not finite."""
+
+
+def single_update_metrics(results: Results) -> dict[str, float]:
+    [(loss, norm)] = results
+    return {"loss": loss, "grad_norm": norm or 0.0, "skipped_updates": int(norm is None)}
+
+
+@dataclass(frozen=True)
+class Plan(Generic[E]):
+    """A training step's work: one optimiser step for each mini-batch, on the sum of its examples' `loss`.
+
+    `loss` gets an example and its log-probs [tokens]. It divides by the whole batch's size itself, so that
+    micro-batching cannot change the gradient.
+    """
+
+    mini_batches: Sequence[Sequence[E]]
+    loss: Callable[[E, Tensor], Tensor]
+    metrics: Callable[[Results], dict[str, float]] = single_update_metrics
+    advantages: Advantages = field(default_factory=dict)
+
+
+class Objective(ABC, Generic[Data]):
+    """Turns a step's data into a plan."""
+
+    temperature = 1.0  # Of the log-probs.
+    grouped = False  # Whether examples come in groups that share a prompt.
+
+    @abstractmethod
+    def plan(self, data: Data, learner: "Learner[Data]") -> Plan[Any]:
+        """Make the plan. `learner` gives any log-probs that the loss needs beforehand, such as the reference's."""
+
+    def state(self) -> dict[str, Tensor]:
+        """The tensors that a checkpoint keeps besides the optimiser's. A resume overwrites them in place."""
+        return {}
 
 
 class Update(NamedTuple):
@@ -99,8 +141,10 @@ class Learner(Generic[Data]):
             self._use_less_memory(parts)
 
     def _micro_batches(self, examples: Sequence[E]) -> list[list[E]]:
+        # The longest episode has to fit anyway, and half as much again lets its group share the prompt.
         longest = max((len(ids) for example in examples for ids, _ in example.rows), default=0)
-        budget = self._budget or default_budget(self._network.device.type, longest if self.objective.grouped else 0)
+        least = int(1.5 * longest) if self.objective.grouped else 0
+        budget = self._budget or max(DEFAULT_TOKENS[self._network.device.type], least)
         parts = micro_batches(examples, budget, self._network.shares_prefixes)
         if self._network.sharded:  # Every process takes part in every pass.
             parts += [[]] * (max(self.team.gather(len(parts))) - len(parts))

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from ..core.progress import log
 from ..core.settings import Settings, TrainSettings
-from ..learning.learner import Learner, Update
-from ..learning.objectives.base import Objective
+from ..learning.learner import Learner, Objective, Update
 from ..models.base import describe_base
 from ..models.policy import Policy
 from ..models.team import Team

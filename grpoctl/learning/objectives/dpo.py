@@ -8,8 +8,7 @@ from torch import Tensor
 from ...core.settings import WarmStartSettings
 from .. import losses
 from ..batches import Example, Sides, count_tokens
-from ..learner import Learner
-from .base import Objective, Plan, Results, single_update_metrics
+from ..learner import Learner, Objective, Plan, Results, single_update_metrics
 
 
 class Dpo(Objective[Sequence[int]]):

@@ -14,8 +14,7 @@ from ...core.settings import GrpoSettings, RolloutSettings, TeacherSettings
 from .. import losses
 from ..advantages import advantages
 from ..batches import Example
-from ..learner import Learner
-from .base import Advantages, Objective, Plan, Results
+from ..learner import Advantages, Learner, Objective, Plan, Results
 
 NOTHING_FINISHED = (
     "No episode of a step finished, so grpo.mask_truncated_completions left nothing to train on. "

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from .. import losses
 from ..batches import Example, Sides
-from ..learner import Learner
-from .base import Objective, Plan
+from ..learner import Learner, Objective, Plan
 
 
 class Sft(Objective[Sequence[int]]):

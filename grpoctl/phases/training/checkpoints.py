@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from ...core.errors import RunError, UsageError
 from ...core.progress import log
 from ...core.task import Task
-from ...learning.objectives.base import Objective
+from ...learning.learner import Objective
 from ...registry.checkpoints import checkpoint_name, prune, state_name, validation_metric
 from ...registry.files import stored_files, storing
 from ...registry.home import Home

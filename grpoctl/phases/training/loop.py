@@ -5,7 +5,7 @@ from typing import Any
 
 from ...core.seeds import derive_seed
 from ...learning import schedules
-from ...learning.objectives.base import Objective
+from ...learning.learner import Objective
 from ...session.run_log import RunLog
 from ...session.states import Position
 from .checkpoints import Checkpoints
