@@ -35,7 +35,7 @@ def run_rescore(session: Session) -> Result:
     home, source = run_log.home, get_run(run_log.home, run_log.run.parent or "")
     check_source(home, source)
     stored = EpisodeStore(home, source.name)
-    run_log.pin(f"the episodes of {source.name}", [stored.count(), source.result])
+    run_log.pin(f"episodes:{source.name}", [stored.count(), source.result])
     environment.require_reward()
     environment.playable([task for split in SPLITS for task in stored.tasks(split)], None, stored=True)
     steps_per_epoch = played_in(home, source).provenance.get("steps_per_epoch")

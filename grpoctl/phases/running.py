@@ -64,7 +64,7 @@ def rescore(
     resolved = rescore_settings(source, settings)
     provenance = {
         "hashes": reward_input_hashes(resolved),
-        "pins": {key: value for key, value in source.provenance.get("pins", {}).items() if key == "the tokenizer"},
+        "pins": {key: value for key, value in source.provenance.get("pins", {}).items() if key == "tokenizer"},
         "played_as": source.played_as,
         "played_with": {key: value for key, value in source.hashes.items() if not of_a_reward(key)},
     }

@@ -1,14 +1,17 @@
-"""How episodes ended, without their transcripts."""
+"""Reading how episodes ended, and revising which succeeded, without their transcripts."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from ..core.episode import Episode
 from ..core.scrubbing import scrubbed_error
 from .episodes import truth
 from .home import Home
 
 COLUMNS = "step, split, task_id, graded, reward, success, outcome, error, info"
+METRICS = [f"{prefix}{name}" for prefix in ("", "val/", "test/", "teacher/") for name in ("success", "success_all")]
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,29 @@ def last_pass(home: Home, run: str) -> tuple[int, str] | None:
     query = "SELECT step, split FROM episode_records WHERE run = ? ORDER BY step DESC, split DESC LIMIT 1"
     row = home.db.execute(query, [run]).fetchone()
     return (row["step"], row["split"]) if row else None
+
+
+def as_played(home: Home, run: str, group: Sequence[Episode]) -> list[Episode]:
+    """The group with the reward and the success that its environment gave."""
+    query = "SELECT sample, as_played FROM episode_records WHERE (run, step, split, group_index) = (?, ?, ?, ?)"
+    rows = home.db.execute(query, [run, group[0].step, group[0].split, group[0].group])
+    played = {sample: json.loads(grade) for sample, grade in rows}
+    return [replace(e, reward=played[e.sample]["reward"], success=played[e.sample]["success"]) for e in group]
+
+
+def store_successes(home: Home, run: str, group: Sequence[Episode]) -> None:
+    with home.transaction() as db:
+        db.executemany(
+            """UPDATE episode_records SET success = ?1
+            WHERE (run, task_id, split, step, sample) = (?2, ?3, ?4, ?5, ?6) AND success IS NOT ?1""",
+            [(e.success, run, e.task.id, e.split, e.step, e.sample) for e in group],
+        )
+
+
+def withdraw_successes(home: Home, run: str) -> None:
+    with home.transaction() as db:
+        db.execute("UPDATE episode_records SET success = NULL WHERE run = ? AND success IS NOT NULL", [run])
+        db.executemany("DELETE FROM metric_records WHERE run = ? AND name = ?", [(run, name) for name in METRICS])
 
 
 def _grade(row: Any) -> Grade:

@@ -17,7 +17,7 @@ from ..core.errors import UsageError, unknown
 from ..core.scrubbing import scrubbed_error
 from ..core.secret_settings import restored
 from .home import Home, refresh_runs, to_json
-from .results import up_to_date
+from .legacy import with_stable_keys, with_unscored
 from .secrets import from_store, held, to_store
 
 JSON_COLUMNS = ("settings", "provenance", "result")
@@ -187,7 +187,7 @@ def _run(home: Home, row: Any) -> Run:
     columns = {**row, "settings": row["settings"].replace(ROWS_MARK, _rows_folder(home))}
     columns |= {key: json.loads(columns[key] or "null") for key in JSON_COLUMNS}
     columns["settings"] = from_store(row["owner"], columns["settings"])  # First, as that makes its secrets known.
-    columns["result"] = up_to_date(columns["result"])
+    columns |= {"provenance": with_stable_keys(columns["provenance"]), "result": with_unscored(columns["result"])}
     return Run(**_scrubbed_texts(columns))
 
 

@@ -87,7 +87,7 @@ def carry_on(
                 kept = {key: getattr(run, key) for key in ("settings", "provenance", "result", "error")}
                 update_run(home, name, status="interrupted" if run.status == "running" else run.status, **kept)
             from_file = old and bool(settings.data.path or settings.warm_start.data)
-            if from_file and isinstance(error, Changed) and error.inputs[0].endswith((" tasks", " examples")):
+            if from_file and isinstance(error, Changed) and error.inputs[0].startswith(("tasks:", "examples")):
                 raise misread(name, "Its rows now give other prompts than those that it stored.") from error
             raise
 

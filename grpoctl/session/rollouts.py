@@ -38,7 +38,7 @@ class Rollouts:
 
     def playable(self, split: Split, tasks: Sequence[Task]) -> list[Task]:
         """Give the tasks that can be played, and pin them: they must be the same ones whenever the run is resumed."""
-        run_log, settings, what = self._run_log, self._run_log.settings, f"the {split} tasks"
+        run_log, settings, what = self._run_log, self._run_log.settings, f"tasks:{split}"
         self._environment.require_reward()
         stored = what in run_log.run.provenance.get("pins", {})
         chat = None if settings.rollout.policy else self._weights.load_chat()

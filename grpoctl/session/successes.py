@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ..core.episode import Episode
 from ..core.progress import log
-from ..registry.successes import as_played, store_successes, withdraw_successes
+from ..registry.grades import as_played, store_successes, withdraw_successes
 from ..rollout.grading.success import Threshold, all_gave_one, one_is_the_top, paying
 from .run_log import RunLog
 

@@ -50,7 +50,7 @@ def base_of(home: Home, run: Run) -> "Base":
 
 
 def _pinned(run: Run) -> object:
-    return run.provenance.get("pins", {}).get("the tokenizer")
+    return run.provenance.get("pins", {}).get("tokenizer")
 
 
 def _decoder(run: Run) -> Decode | None:

@@ -55,7 +55,7 @@ class Weights:
                 f"{self.start.exact} adds tokens, which a server cannot load with an adapter. Use --sampler local, "
                 f"or give --model its merged copy: grpoctl export {self.start.exact} --merged --out DIR"
             )
-        run_log.pin("the tokenizer", base.tokenizer.get_vocab())
+        run_log.pin("tokenizer", base.tokenizer.get_vocab())
         run_log.amend({"model.revision": base.revision})
         self._chat, self._added_tokens = open_chat(base, settings.rollout), base.added_tokens
         return self._chat

@@ -6,10 +6,14 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from stored_runs import episode, live_run, store_run
+
+from grpoctl.registry.legacy import PHRASES, with_stable_keys
+from grpoctl.session.origins.provenance import describe
 
 COLLECT = ["collect", "--policy", "expert", "--seeds", "0:2", "--num-generations", 2]
 COMMANDS = """
@@ -114,3 +118,24 @@ def test_a_lone_surrogate_breaks_neither_the_manuals_query_nor_a_report(cli):
     assert cli.json("sql", "SELECT CAST(x'61ff' AS TEXT) AS bad") == [{"bad": r"a\xff"}]
     assert r"It said \ud83d" in cli("show", "a").stdout
     assert "half an emoji" in Path(cli.json("report", "a", "--episodes-out", "e.csv")["files"]["episodes"]).read_text()
+
+
+def test_the_first_releases_provenance_gets_stable_keys_and_is_shown_with_its_own_too(cli, home):
+    shutil.copytree(Path(__file__).parents[1] / "homes/0.1.0/home", home, dirs_exist_ok=True)
+    with closing(sqlite3.connect(home / "registry.db")) as db:
+        stored = {name: json.loads(text) for name, text in db.execute("SELECT name, provenance FROM run_records")}
+    shown = {name: cli.json("show", name)["provenance"] for name in stored}
+    inputs = {name: provenance.pop("inputs") for name, provenance in shown.items()}
+    assert shown == stored
+    assert inputs["warm"]["examples"] == stored["warm"]["pins"]["the examples"]
+    assert set(inputs["trained"]) == {
+        *("start_adapter", "model_folder", "data_file", "reward_code:score"),
+        *("tokenizer", "tasks:train", "tasks:val", "tasks:test"),
+    }
+
+
+@pytest.mark.parametrize("name", ["score", "my tasks", "a:b", "{}"])
+def test_every_phrase_that_was_a_key_leads_back_to_its_stable_key(name):
+    keys = [f"{kind}:{name}" if "{}" in phrase else kind for kind, phrase in PHRASES.items()]
+    for stored in (keys, map(describe, keys)):
+        assert list(with_stable_keys({"pins": dict.fromkeys(stored)})["pins"]) == keys

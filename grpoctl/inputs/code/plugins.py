@@ -27,7 +27,7 @@ from .user_code import (
     split_spec,
 )
 
-GLOBALS = "the global variables of the reward"
+GLOBALS = "reward_globals"
 MODEL = "model:"
 
 
@@ -141,9 +141,9 @@ def code_hash(spec: str) -> str | None:
 def reward_hashes(reward: RewardSpec) -> dict[str, str | None]:
     """A reward's hashes, by labels for the user. It runs on a copy, so its lists and dicts count as settings."""
     if not is_object(reward.target):
-        return {f"the code of the reward {reward.name}": code_hash(reward.target)}
+        return {f"reward_code:{reward.name}": code_hash(reward.target)}
     found = Fingerprint(find_object(reward.target), mutable=True)
-    return {f"the code of the reward {reward.name}": found.code, f"{GLOBALS} {reward.name}": found.globals}
+    return {f"reward_code:{reward.name}": found.code, f"{GLOBALS}:{reward.name}": found.globals}
 
 
 def _model_name(target: str) -> str:

@@ -14,6 +14,7 @@ from ...registry.metrics import read_metrics
 from ...registry.pushes import read_pushes
 from ...registry.query import query
 from ...registry.runs import Run, all_runs, get_run, lineage
+from ...session.origins.provenance import shown_provenance
 from ...session.tokens import marked_tokens
 from .diagnosing import findings
 from .following import follow_run
@@ -73,7 +74,7 @@ def show(
             "files": [{**asdict(stored), "path": str(stored.path)} for stored in stored_files(home, run)],
             "pushes": [asdict(push) for push in read_pushes(home, run)],
             "settings": found.settings,
-            "provenance": found.provenance,
+            "provenance": shown_provenance(found.provenance),
             "episodes": transcripts,
         }
 

@@ -19,6 +19,7 @@ from ...registry.files import files_in
 from ...registry.home import Home, to_json
 from ...registry.runs import Run, lineage
 from ...reporting.card import Card, Place, episodes_card, model_card
+from ...session.origins.provenance import shown_provenance
 from ...session.origins.references import ADAPTER_FILES, ADAPTER_FOLDER, TEMPLATE_FILE, VOCABULARIES, Reference, resolve
 from .privacy import public_name, public_settings
 
@@ -158,7 +159,7 @@ def _notable(run: Run) -> Layer:
 
 def _manifest(run: Run | None, more: Mapping[str, Any]) -> bytes:
     if run:
-        provenance = {key: run.provenance[key] for key in ("versions", "hashes")}
+        provenance = {key: shown_provenance(run.provenance)[key] for key in ("versions", "hashes")}
         more = {"run": run.name, "id": identity(run), **more, "settings": public_settings(run), **provenance}
     return json.dumps(more, indent=2).encode()
 

@@ -17,9 +17,10 @@ from ...session.origins.conditions import (
     reward_conditions,
     rollout_of,
 )
+from ...session.origins.provenance import describe
 from ...session.run_log import RunLog
 
-POLICY_INPUTS = ("the starting adapter", "the model's folder", "the chat template file")
+POLICY_INPUTS = ("start_adapter", "model_folder", "chat_template_file")
 
 
 def stored_groups(run_log: RunLog, tasks: list[Task]) -> tuple[list[list[Episode]], bool]:
@@ -36,7 +37,7 @@ def stored_groups(run_log: RunLog, tasks: list[Task]) -> tuple[list[list[Episode
         raise UsageError(
             f"A script played {source.name}, so it has no sampled tokens. Use `sft --from-run {source.name}`."
         )
-    if source.provenance["pins"]["the tokenizer"] != run.provenance["pins"]["the tokenizer"]:
+    if source.provenance["pins"]["tokenizer"] != run.provenance["pins"]["tokenizer"]:
         raise UsageError(f"{source.name} was played with another tokenizer. Use `sft --from-run {source.name}`.")
     if different := differences(reward_conditions(source), reward_conditions(run)):
         raise UsageError(f"{source.name} was scored in another way than this run will be: {different}.")
@@ -64,7 +65,7 @@ def stored_groups(run_log: RunLog, tasks: list[Task]) -> tuple[list[list[Episode
 def _policy(run: Run) -> dict[str, object]:
     model, rollout = parse(run.settings).model, rollout_of(run)
     return {
-        **{name: run.hashes.get(name) for name in POLICY_INPUTS},
+        **{describe(key): run.hashes.get(key) for key in POLICY_INPUTS},
         **{f"model.{key}": getattr(model, key) for key in ("name", "revision", "load_in_4bit")},
         **{key: rollout[key] for key in ("temperature", *TRUNCATION, *PROMPTING)},
     }

@@ -39,7 +39,7 @@ def from_run(run_log: RunLog, name: str) -> list[Demonstration]:
 
 
 def _tokenizer(run: Run) -> tuple[str | None, str | None]:
-    return run.provenance.get("pins", {}).get("the tokenizer"), run.hashes.get("the chat template file")
+    return run.provenance.get("pins", {}).get("tokenizer"), run.hashes.get("chat_template_file")
 
 
 def _reward(episode: Episode) -> float:

@@ -37,7 +37,7 @@ def examples(run_log: RunLog, environment: Environment, chat: Chat) -> list[list
     if len(kept) < len(found):
         log.info(f"Left out {len(found) - len(kept)} of {len(found)} examples: their tasks are held out.")
     usable = _usable(kept, chat)
-    run_log.pin("the examples", [_content(demonstration) for demonstration, _ in usable])
+    run_log.pin("examples", [_content(demonstration) for demonstration, _ in usable])
     run_log.note(trained_on=sorted({name for demonstration, _ in usable for name in tasks.ids(demonstration)}))
     return [sides for _, sides in usable]
 

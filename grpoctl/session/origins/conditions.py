@@ -15,6 +15,7 @@ from ...registry.home import Home, to_json
 from ...registry.runs import TRAINING_KINDS, Run
 from ...rollout.endpoint import api_model
 from ...rollout.grading.success import Threshold
+from .provenance import describe, of_a_reward
 from .references import played_in
 
 Conditions = dict[str, object]
@@ -49,16 +50,16 @@ def rollout_of(run: Run) -> dict[str, Any]:
 def reward_conditions(run: Run) -> Conditions:
     settings, hashes = comparable(run.settings), run.hashes
     rewards = [parse_reward(spec) for spec in settings["reward"]["functions"]]
-    code = {f"the code of the reward {reward.name}": reward.target for reward in rewards}
+    code = {f"reward_code:{reward.name}": reward.target for reward in rewards}
     return {
-        "the environment's code": _code(settings["env"]["name"], hashes.get("the environment's code")),
+        describe("env_code"): _code(settings["env"]["name"], hashes.get("env_code")),
         "env.args": settings["env"]["args"],
         "rewards": {reward.name: reward.weight for reward in rewards},
         "reward.args": settings["reward"]["args"],
         "judge": settings["judge"]["model"],
         **({f"judge.{key}": settings["judge"][key] for key in JUDGING} if settings["judge"]["model"] else {}),
-        **{name: value[:8] for name, value in hashes.items() if "reward" in name},
-        **{key: _code(target, hashes.get(key)) for key, target in code.items()},
+        **{describe(key): value[:8] for key, value in hashes.items() if of_a_reward(key)},
+        **{describe(key): _code(target, hashes.get(key)) for key, target in code.items()},
     }
 
 
@@ -84,13 +85,13 @@ def policy_of(home: Home, run: Run, step: int) -> Conditions:
     model, script = run.settings["model"], run.settings["rollout"]["policy"]
     if script:
         api = {key: run.settings["api"][key] for key in ("base_url", "extra_body")} if api_model(script) else {}
-        return {"policy": _code(script, run.hashes.get("the policy's code")), **api}
+        return {"policy": _code(script, run.hashes.get("policy_code")), **api}
     weights = f"{run.name}@{step}" if step and run.kind in TRAINING_KINDS else model["adapter"]
     return {
         # A folder counts by its content.
-        "weights": run.hashes.get("the starting adapter") if "/" in (weights or "") else weights,
-        "model": run.hashes.get("the model's folder", model["name"]),
-        "template": run.hashes.get("the chat template file"),
+        "weights": run.hashes.get("start_adapter") if "/" in (weights or "") else weights,
+        "model": run.hashes.get("model_folder", model["name"]),
+        "template": run.hashes.get("chat_template_file"),
         **{key: model[key] for key in ("revision", "dtype", "load_in_4bit")},
     }
 

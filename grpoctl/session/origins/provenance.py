@@ -12,6 +12,7 @@ from ...core.progress import log
 from ...core.settings import Settings
 from ...inputs.code.plugins import GLOBALS, code_hash, parse_reward, reward_hashes
 from ...registry.files import digest
+from ...registry.legacy import HASH_TABLES, PHRASES
 from .references import Reference
 
 LIBRARIES = ("grpoctl", "torch", "transformers", "peft", "trl", "bitsandbytes")
@@ -19,14 +20,31 @@ EDGE_BYTES = 2**20
 
 
 class Changed(UsageError):
-    """An input is not what it was when the run began."""
+    """The inputs with these keys are not what they were when the run began."""
 
     def __init__(self, run: str, inputs: Sequence[str], cure: str = "") -> None:
         self.inputs = inputs
         super().__init__(
-            f"{run} cannot go on, because {' and '.join(inputs)} changed since it began. "
+            f"{run} cannot go on, because {_listed(inputs)} changed since it began. "
             f"Put that back as it was, or start a new run.\n{cure}".strip()
         )
+
+
+def describe(key: str) -> str:
+    """An input's key in words: `tasks:val` is "the val tasks"."""
+    kind, _, name = key.partition(":")
+    return PHRASES[kind].format(name)
+
+
+def shown_provenance(provenance: Mapping[str, Any]) -> dict[str, Any]:
+    """Provenance for JSON: its tables keyed in words, and all their hashes by stable key under `inputs`."""
+    tables = {name: provenance[name] for name in HASH_TABLES if name in provenance}
+    worded = {name: {describe(key): value for key, value in table.items()} for name, table in tables.items()}
+    return {**provenance, **worded, "inputs": {key: value for table in tables.values() for key, value in table.items()}}
+
+
+def _listed(keys: Sequence[str]) -> str:
+    return " and ".join(map(describe, keys))
 
 
 def installed_version(name: str) -> str | None:
@@ -42,35 +60,34 @@ def versions() -> dict[str, str]:
 
 
 def input_hashes(settings: Settings, start: Reference) -> dict[str, str]:
-    """By what a user would call each input."""
+    """The hash of each input that the settings name, by its key."""
     hashes = {
-        "the environment's code": code_hash(settings.env.name),
-        "the policy's code": code_hash(settings.rollout.policy or ""),
-        "the teacher's code": code_hash(settings.teacher.policy or ""),
-        "the starting adapter": start.fingerprint(),
-        "the model's folder": _weights_hash(settings.model.name),
+        "env_code": code_hash(settings.env.name),
+        "policy_code": code_hash(settings.rollout.policy or ""),
+        "teacher_code": code_hash(settings.teacher.policy or ""),
+        "start_adapter": start.fingerprint(),
+        "model_folder": _weights_hash(settings.model.name),
+        **reward_input_hashes(settings),
+        "data_file": _file_hash(settings.data.path),
+        "eval_data_file": _file_hash(settings.data.eval_path),
+        "chat_template_file": _file_hash(settings.model.chat_template),
     }
-    hashes |= reward_input_hashes(settings)
-    files = {
-        "data": settings.data.path,
-        "eval data": settings.data.eval_path,
-        "chat template": settings.model.chat_template,
-    }
-    for name, path in files.items():
-        hashes[f"the {name} file"] = digest(Path(path)) if path and Path(path).is_file() else None
     return {name: value for name, value in hashes.items() if value}
 
 
 def reward_input_hashes(settings: Settings) -> dict[str, str]:
     hashes: dict[str, str | None] = {}
     for reward in map(parse_reward, settings.reward.functions):
-        hashes |= reward_hashes(reward) | {f"the weights of the reward {reward.name}": _weights_hash(reward.model)}
+        hashes |= reward_hashes(reward) | {f"reward_weights:{reward.name}": _weights_hash(reward.model)}
     return {name: value for name, value in hashes.items() if value}
 
 
-def of_a_reward(hashed: str) -> bool:
-    """Whether one of the names in `input_hashes` is a reward's."""
-    return " of the reward " in hashed
+def of_a_reward(key: str) -> bool:
+    return key.startswith("reward_")
+
+
+def _file_hash(path: str | None) -> str | None:
+    return digest(Path(path)) if path and Path(path).is_file() else None
 
 
 def _weights_hash(model: str | None) -> str | None:
@@ -92,4 +109,4 @@ def refuse_changes(run: str, stored: Mapping[str, Any], present: Mapping[str, An
     if changed := [name for name in differing if not name.startswith(GLOBALS)]:
         raise Changed(run, changed)
     if differing:
-        log.warning(f"Since {run} began, {' and '.join(differing)} changed. Its grades from here on may differ.")
+        log.warning(f"Since {run} began, {_listed(differing)} changed. Its grades from here on may differ.")

@@ -93,7 +93,7 @@ def _in_run(home: Home, run: Run, which: str) -> Reference:
 
 def _start_of(home: Home, run: Run) -> Reference:
     start = resolve(home, run.settings["model"]["adapter"])
-    if start.fingerprint() != run.hashes.get("the starting adapter"):
+    if start.fingerprint() != run.hashes.get("start_adapter"):
         raise UsageError(f"{run.name}@0 was {start.exact}, which has changed since. Put that back as it was.")
     return Reference(start.exact, start.folder, run, 0)
 
