@@ -10,7 +10,6 @@ from ..core.scrubbing import scrubbed_error
 from .episodes import truth
 from .home import Home
 
-COLUMNS = "step, split, task_id, graded, reward, success, outcome, error, info"
 METRICS = [f"{prefix}{name}" for prefix in ("", "val/", "test/", "teacher/") for name in ("success", "success_all")]
 
 
@@ -18,8 +17,6 @@ METRICS = [f"{prefix}{name}" for prefix in ("", "val/", "test/", "teacher/") for
 class Grade:
     """How an episode ended. `reward` and `success` are None until the episode is graded."""
 
-    step: int
-    split: str
     task_id: str
     reward: float | None
     success: bool | None
@@ -32,8 +29,8 @@ class Grade:
 def some_grades(home: Home, run: str, step: int, split: str, limit: int) -> list[Grade]:
     """The first grades of the policy's own episodes in one pass. They follow the index, so only `limit` are read."""
     rows = home.db.execute(
-        f"""SELECT {COLUMNS} FROM episode_records WHERE (run, step, split) = (?, ?, ?) AND NOT teacher
-        ORDER BY group_index, sample LIMIT ?""",
+        """SELECT task_id, graded, reward, success, outcome, error, info FROM episode_records
+        WHERE (run, step, split) = (?, ?, ?) AND NOT teacher ORDER BY group_index, sample LIMIT ?""",
         [run, step, split, limit],
     )
     return [_grade(row) for row in rows]
@@ -79,8 +76,6 @@ def withdraw_successes(home: Home, run: str) -> None:
 def _grade(row: Any) -> Grade:
     reward, success = (row["reward"], row["success"]) if row["graded"] else (None, None)
     return Grade(
-        step=row["step"],
-        split=row["split"],
         task_id=row["task_id"],
         reward=reward,
         success=truth(success),

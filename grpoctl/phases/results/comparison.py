@@ -37,15 +37,10 @@ def compare(
     """Compare each of `others` with `first`. A training run alone is its start against its final test."""
     check_may_start()  # It may have to evaluate.
     with open_home() as home:
-        if not others:
-            return _sized(_compared(home, *_start_and_end(home, first), metric, force))
-        pairs = (_sides(home, first, other, on_progress) for other in others)
-        results = [_compared(home, a, b, metric, force, len(others)) for a, b in pairs]
-    return _sized(results[0]) if len(results) == 1 else {"comparisons": list(map(_sized, holm(results)))}
-
-
-def _sized(result: Result) -> Result:
-    return result if result["verdict"] == "unclear" else result | {"tasks_needed": None}
+        pairs = (_sides(home, first, b, on_progress) for b in others) if others else [_start_and_end(home, first)]
+        results = holm([_compared(home, a, b, metric, force, len(others) or 1) for a, b in pairs])
+    results = [result if result["verdict"] == "unclear" else result | {"tasks_needed": None} for result in results]
+    return results[0] if len(results) == 1 else {"comparisons": results}
 
 
 def _start_and_end(home: Home, name: str) -> tuple[Side, Side]:
@@ -135,7 +130,7 @@ def _same_conditions(side: Side) -> Layer:
     return layer | picks | {"rollout.policy": None}
 
 
-def _compared(home: Home, a: Side, b: Side, metric: str, force: bool, comparisons: int = 1) -> Result:
+def _compared(home: Home, a: Side, b: Side, metric: str, force: bool, comparisons: int) -> Result:
     pair = pair_up(home, a, b, metric)
     if not pair.difference:
         raise UsageError(f"{a.label} and {b.label} share no scored task. Play both with the same --split and --seeds.")
