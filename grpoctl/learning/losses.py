@@ -58,7 +58,8 @@ def token_weights(lengths: Sequence[int], loss_type: str, max_length: int, mini_
     """
     if loss_type == "grpo":
         return [mini_batches / (max(length, 1) * len(lengths)) for length in lengths]
-    divisor = len(lengths) * max_length if loss_type == "dr_grpo" else max(sum(lengths), 1)
+    tokens = max(sum(lengths), 1)
+    divisor = {"dr_grpo": len(lengths) * max_length, "dapo": tokens, "cispo": tokens}[loss_type]
     return [mini_batches / divisor for _ in lengths]
 
 

@@ -46,7 +46,10 @@ class Examples:
 
 
 class Draw(NamedTuple):
-    """The groups to train on, and all that were `played` to get them. `off_policy`: by other weights than these."""
+    """The groups to train on, and all that were `played` to get them, of which the first give the step's metrics.
+
+    `off_policy` says that other weights played them, and holds for the whole step.
+    """
 
     kept: Groups
     played: Groups
@@ -54,7 +57,10 @@ class Draw(NamedTuple):
 
 
 class GroupSource(Protocol):
-    """Gives a GRPO step's groups, stored and graded. `shares` are the curriculum's, of its levels."""
+    """Gives a GRPO step's groups, graded and stored under that step. `shares` are the curriculum's, of its levels.
+
+    Within a step, no two groups may share an index, and no two episodes of a task a sample number.
+    """
 
     def groups(self, at: Position, shares: Sequence[float]) -> Draw: ...
 

@@ -27,7 +27,7 @@ def run_warm_start(session: Session) -> Result:
     source = Examples(len(chosen), min(settings.warm_start.batch_size, len(chosen)), settings.run.seed)
     if epochs := settings.train.num_train_epochs:
         run_log.amend({"train.steps": math.ceil(epochs * len(chosen) / source.size), "train.num_train_epochs": None})
-    objective = Dpo(chosen, settings.warm_start) if kind == "dpo" else Sft(chosen)
+    objective = {"sft": lambda: Sft(chosen), "dpo": lambda: Dpo(chosen, settings.warm_start)}[kind]()
     at = train(run_log, objective, source, Checkpoints(run_log, weights, rollouts, splits.val), stopping=None)
     return {"steps": at.step, "examples": len(chosen), **final_test(run_log, weights, rollouts, splits.test)}
 

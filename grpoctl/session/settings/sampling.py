@@ -61,7 +61,7 @@ def server_sampler(
     from ...rollout.samplers.server_sync import Sync
     from ...rollout.samplers.servers import Sglang, Vllm
 
-    sampler, kind = settings.sampler, Sglang if settings.sampler.kind == "sglang" else Vllm
+    sampler, kind = settings.sampler, {"vllm": Vllm, "sglang": Sglang}[settings.sampler.kind]
     servers: list[Server] = [held.enter_context(closing(kind(url, sampler.timeout))) for url in sampler.servers]
     awake: Callable[[], AbstractContextManager[object]] = nullcontext
     if not servers:
