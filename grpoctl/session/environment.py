@@ -18,7 +18,7 @@ from ..inputs.code.plugins import find_env, instantiate
 from ..inputs.data.chats import refuse_markup
 from ..inputs.data.columns import at
 from ..inputs.data.tasks import numbered
-from ..registry.home import Home, open_home
+from ..registry.home import Home
 from ..registry.verdicts import Verdicts
 from ..rollout.grading.functions import RewardFunctions
 from ..rollout.grading.judge import Judge
@@ -143,14 +143,6 @@ def open_environment(settings: Settings, owner: str, home: Home) -> Iterator[Env
             yield environment
     finally:
         remove_leftovers(context)
-
-
-@contextmanager
-def open_world(settings: Settings, owner: str, *_: object) -> Iterator[Environment]:
-    with open_home() as home, open_environment(settings, owner, home) as environment:
-        environment.require_reward()
-        environment.announce_columns()
-        yield environment
 
 
 def same_task(one: Task, other: Task) -> bool:

@@ -7,7 +7,6 @@ from .environment import Environment
 from .rollouts import Rollouts
 from .run_log import RunLog
 from .weights import Weights
-from .weights import open_chat as open_chat
 
 
 class Session(NamedTuple):

@@ -14,14 +14,13 @@ from ...core.secret_settings import hidden
 from ...core.seeds import content_id
 from ...core.task import SPLITS, Split, Task
 from ...registry.home import Home
-from ...registry.verdicts import Verdicts
 from ...session.data.picking import pick
-from ...session.environment import open_world
+from ...session.environment import open_environment
 from ...session.probing import CHEAT, Prober
-from ...session.session import Result, open_chat
+from ...session.session import Result
 from ...session.settings.configuration import Asked, configure
-from ...session.settings.remote import open_judge
 from ...session.settings.secrets import with_secrets
+from ...session.weights import open_chat
 from .leaks import find_leaks
 
 if TYPE_CHECKING:
@@ -35,23 +34,23 @@ def check(home: Home, asked: Asked, tasks: int) -> Result:
     from ...models.base import describe_base
 
     chosen, _ = configure(home, "check", asked)
-    cache, verdicts = home.cache, Verdicts(home.path)
     chosen = changed(chosen, {"data.use_splits": True})
     # The same check has the same owner, so running it again clears up after a kill.
-    owner = content_id(str(cache), hidden(chosen.model_dump())[0])
-    chosen = with_secrets(chosen.model_dump(), "check")
-    with open_judge(chosen, verdicts) as judge, open_world(chosen, owner, cache, judge) as world:
-        world.require_reward()
-        everything = {split: world.playable(world.tasks(split), None) for split in SPLITS}
+    owner = content_id(str(home.cache), hidden(chosen.model_dump())[0])
+    chosen = with_secrets(chosen, "check")
+    with open_environment(chosen, owner, home) as environment:
+        environment.require_reward()
+        environment.announce_columns()
+        everything = {split: environment.playable(environment.tasks(split), None) for split in SPLITS}
         explicit = chosen.rollout.split or chosen.rollout.seeds or chosen.rollout.task_ids
         splits = [chosen.rollout.split or "train"] if explicit else SPLITS
         chat = open_chat(describe_base(chosen.model), chosen.rollout)
-        known = {split: list(zip(ts, world.prompts(ts), strict=True)) for split, ts in everything.items()}
+        known = {split: list(zip(ts, environment.prompts(ts), strict=True)) for split, ts in everything.items()}
         fitting = [[task for task, prompt in known[split] if not prompt or chat.fits(prompt)] for split in splits]
         sample = [task for found in fitting for task in pick(_spread(found, tasks, explicit), chosen.rollout, tasks)]
         if not sample:
             raise UsageError(f"{chosen.env.name} has no tasks to check whose prompts fit {chat.max_context} tokens.")
-        played = Prober(world, chosen, sample).play_all()
+        played = Prober(environment, chosen, sample).play_all()
     seen = {e.task.id: e.messages[: e.prompt_messages] for e in played["noop"]}
     prompts: Prompts = {
         split: [(task, shown) for task, prompt in pairs if (shown := prompt or seen.get(task.id))]

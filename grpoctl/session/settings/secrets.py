@@ -9,9 +9,8 @@ from ...registry.secrets import held
 from ...rollout.endpoint import api_model
 
 
-def with_secrets(settings: Settings | Layer, kind: str) -> Settings:
+def with_secrets(settings: Settings, kind: str) -> Settings:
     """Fill in the secrets, for use and never for storing. A missing one is refused, if the run has a use for it."""
-    settings = settings if isinstance(settings, Settings) else build(flatten(settings))
     layer = flatten(settings.model_dump())
     unused = ["env", "sampler"] if kind == "rescore" else []
     if kind == "rescore" or not api_model(settings.rollout.policy or settings.teacher.policy):
