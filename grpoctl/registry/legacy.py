@@ -1,6 +1,7 @@
-"""Provenance and results as release 0.1.0 stored them, brought up to date as they are read."""
+"""Provenance and results as release 0.1.0 stored them, brought up to date as they are read, and worded as then."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 Result = dict[str, Any]
@@ -25,6 +26,19 @@ PHRASES = {
     "tasks": "the {} tasks",
 }
 """Each kind of input in words. These were its key in 0.1.0, and `show --json` keeps them: add, but never reword."""
+
+
+def describe(key: str) -> str:
+    """An input's key in words: `tasks:val` is "the val tasks"."""
+    kind, _, name = key.partition(":")
+    return PHRASES[kind].format(name)
+
+
+def shown_provenance(provenance: Mapping[str, Any]) -> dict[str, Any]:
+    """Provenance for JSON: its tables keyed in words, and all their hashes by stable key under `inputs`."""
+    tables = {name: provenance[name] for name in HASH_TABLES if name in provenance}
+    worded = {name: {describe(key): value for key, value in table.items()} for name, table in tables.items()}
+    return {**provenance, **worded, "inputs": {key: value for table in tables.values() for key, value in table.items()}}
 
 
 def with_stable_keys(provenance: dict[str, Any]) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from ...core.task import SPLITS
 from ...registry.episodes import EpisodeStore, Filter
 from ...registry.files import stored_files
 from ...registry.home import Home, home_exists, open_home
+from ...registry.legacy import shown_provenance
 from ...registry.metrics import read_metrics
 from ...registry.pushes import read_pushes
 from ...registry.query import query
 from ...registry.runs import Run, all_runs, get_run, lineage
-from ...session.origins.provenance import shown_provenance
 from ...session.tokens import marked_tokens
 from .diagnosing import findings
 from .following import follow_run

@@ -17,9 +17,9 @@ from ...core.task import SPLITS
 from ...registry.episodes import EpisodeStore
 from ...registry.files import files_in
 from ...registry.home import Home, to_json
+from ...registry.legacy import shown_provenance
 from ...registry.runs import Run, lineage
 from ...reporting.card import Card, Place, episodes_card, model_card
-from ...session.origins.provenance import shown_provenance
 from ...session.origins.references import ADAPTER_FILES, ADAPTER_FOLDER, TEMPLATE_FILE, VOCABULARIES, Reference, resolve
 from .privacy import public_name, public_settings
 

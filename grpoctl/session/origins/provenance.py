@@ -12,7 +12,7 @@ from ...core.progress import log
 from ...core.settings import Settings
 from ...inputs.code.plugins import GLOBALS, code_hash, parse_reward, reward_hashes
 from ...registry.files import digest
-from ...registry.legacy import HASH_TABLES, PHRASES
+from ...registry.legacy import describe as describe
 from .references import Reference
 
 LIBRARIES = ("grpoctl", "torch", "transformers", "peft", "trl", "bitsandbytes")
@@ -28,19 +28,6 @@ class Changed(UsageError):
             f"{run} cannot go on, because {_listed(inputs)} changed since it began. "
             f"Put that back as it was, or start a new run.\n{cure}".strip()
         )
-
-
-def describe(key: str) -> str:
-    """An input's key in words: `tasks:val` is "the val tasks"."""
-    kind, _, name = key.partition(":")
-    return PHRASES[kind].format(name)
-
-
-def shown_provenance(provenance: Mapping[str, Any]) -> dict[str, Any]:
-    """Provenance for JSON: its tables keyed in words, and all their hashes by stable key under `inputs`."""
-    tables = {name: provenance[name] for name in HASH_TABLES if name in provenance}
-    worded = {name: {describe(key): value for key, value in table.items()} for name, table in tables.items()}
-    return {**provenance, **worded, "inputs": {key: value for table in tables.values() for key, value in table.items()}}
 
 
 def _listed(keys: Sequence[str]) -> str:
