@@ -1,6 +1,7 @@
 """`sft` and `dpo`: the training loop on fixed examples."""
 
 import math
+from collections.abc import Callable
 
 from ...core.errors import UsageError
 from ...core.settings import Settings
@@ -16,6 +17,8 @@ from .splits import Splits, training_splits
 from .trainability import check_start
 from .warm_start_examples import examples
 
+OBJECTIVES: dict[str, Callable[..., Sft | Dpo]] = {"sft": lambda chosen, _: Sft(chosen), "dpo": Dpo}
+
 
 def run_warm_start(session: Session) -> Result:
     run_log, environment, weights, rollouts = session
@@ -27,7 +30,7 @@ def run_warm_start(session: Session) -> Result:
     source = Examples(len(chosen), min(settings.warm_start.batch_size, len(chosen)), settings.run.seed)
     if epochs := settings.train.num_train_epochs:
         run_log.amend({"train.steps": math.ceil(epochs * len(chosen) / source.size), "train.num_train_epochs": None})
-    objective = {"sft": lambda: Sft(chosen), "dpo": lambda: Dpo(chosen, settings.warm_start)}[kind]()
+    objective = OBJECTIVES[kind](chosen, settings.warm_start)
     at = train(run_log, objective, source, Checkpoints(run_log, weights, rollouts, splits.val), stopping=None)
     return {"steps": at.step, "examples": len(chosen), **final_test(run_log, weights, rollouts, splits.test)}
 
