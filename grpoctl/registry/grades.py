@@ -2,38 +2,28 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ..core.episode import Episode
 from ..core.scrubbing import scrubbed_error
-from .episodes import truth
+from ..core.task import Task
+from .episodes import place_and_grade
 from .home import Home
 
 METRICS = [f"{prefix}{name}" for prefix in ("", "val/", "test/", "teacher/") for name in ("success", "success_all")]
 
 
-@dataclass(frozen=True)
-class Grade:
-    """How an episode ended. `reward` and `success` are None until the episode is graded."""
-
-    task_id: str
-    reward: float | None
-    success: bool | None
-    outcome: str
-    error: str | None
-    info: dict[str, Any]
-    unscored: bool
-
-
-def some_grades(home: Home, run: str, step: int, split: str, limit: int) -> list[Grade]:
-    """The first grades of the policy's own episodes in one pass. They follow the index, so only `limit` are read."""
+def first_episodes(home: Home, run: str, step: int, split: str, limit: int) -> list[Episode]:
+    """The policy's first episodes in one pass, with no reward until graded. By the index, so only `limit` are read."""
     rows = home.db.execute(
-        """SELECT task_id, graded, reward, success, outcome, error, info FROM episode_records
+        """SELECT step, split, task_id, group_index, sample, graded, outcome, parts, teacher, error, info,
+            CASE WHEN graded THEN reward END AS reward, CASE WHEN graded THEN success END AS success
+        FROM episode_records
         WHERE (run, step, split) = (?, ?, ?) AND NOT teacher ORDER BY group_index, sample LIMIT ?""",
         [run, step, split, limit],
     )
-    return [_grade(row) for row in rows]
+    return list(map(_with_notes, rows))
 
 
 def count_unscored(home: Home, run: str) -> int:
@@ -73,14 +63,6 @@ def withdraw_successes(home: Home, run: str) -> None:
         db.executemany("DELETE FROM metric_records WHERE run = ? AND name = ?", [(run, name) for name in METRICS])
 
 
-def _grade(row: Any) -> Grade:
-    reward, success = (row["reward"], row["success"]) if row["graded"] else (None, None)
-    return Grade(
-        task_id=row["task_id"],
-        reward=reward,
-        success=truth(success),
-        outcome=row["outcome"],
-        error=row["error"] and scrubbed_error(row["error"]),
-        info=json.loads(row["info"]),
-        unscored=bool(row["graded"]) and reward is None and row["outcome"] != "error",
-    )
+def _with_notes(row: Any) -> Episode:
+    error = row["error"] and scrubbed_error(row["error"])
+    return Episode(Task(row["task_id"]), **place_and_grade(row), error=error, info=json.loads(row["info"]))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
-from ..registry.grades import Grade
+from ..core.episode import Episode
 from .symptoms import Symptoms, windows
 
 LITTLE_SIGNAL = 0.1
@@ -100,7 +100,7 @@ def rising_kl(run: Symptoms) -> Finding | None:
 
 
 def cut_off_episodes(run: Symptoms) -> Finding | None:
-    cut = Counter(grade.outcome for grade in run.recent if grade.outcome in LIMITS and not grade.success)
+    cut = Counter(e.outcome for e in run.recent if e.outcome in LIMITS and not e.success)
     if run.warming_up or run.setting("rollout.ignore_eos") or not cut or cut.total() < MANY_CUT_OFF * len(run.recent):
         return None
     outcome, count = cut.most_common(1)[0]
@@ -114,7 +114,7 @@ def cut_off_episodes(run: Symptoms) -> Finding | None:
 
 
 def failed_episodes(run: Symptoms) -> Finding | None:
-    errors = Counter(_last_line(grade.error) for grade in run.recent if grade.outcome == "error")
+    errors = Counter(_last_line(episode.error) for episode in run.recent if episode.outcome == "error")
     if not errors or errors.total() < MANY_FAILED * len(run.recent):
         return None
     return Finding(
@@ -126,7 +126,7 @@ def failed_episodes(run: Symptoms) -> Finding | None:
 
 
 def unscored_episodes(run: Symptoms) -> Finding | None:
-    count = sum(grade.unscored for grade in run.recent)
+    count = sum(episode.unscored for episode in run.recent)
     if not count or count < MANY_FAILED * len(run.recent):
         return None
     return Finding(
@@ -194,13 +194,13 @@ def sampler_out_of_step(run: Symptoms) -> Finding | None:
 
 def tampering(run: Symptoms) -> Finding | None:
     sample = [*run.early, *run.recent]
-    flagged = [(grade, flags) for grade in sample if (flags := tampering_flags(grade.info))]
+    flagged = [(episode, flags) for episode in sample if (flags := tampering_flags(episode.info))]
     if not flagged:
         return None
-    grade, flags = flagged[-1]
+    episode, flags = flagged[-1]
     return Finding(
         "tampering with tests",
-        f"{len(flagged)} of {len(sample)} episodes looked at were flagged, such as on task {grade.task_id}: "
+        f"{len(flagged)} of {len(sample)} episodes looked at were flagged, such as on task {episode.task.id}: "
         f"{_last_line(flags[0])}",
         "Make sure with `grpoctl check` that it does not pay, and add a penalty for it to reward.functions.",
     )
@@ -217,11 +217,11 @@ def _groups_in_steps(run: Symptoms, steps: Sequence[int]) -> tuple[int, int]:
     return round(sum(useful.get(step, 0) for step in steps)), round(sum(groups.get(step, 0) for step in steps))
 
 
-def _groups_in_sample(grades: Sequence[Grade]) -> tuple[int, int]:
+def _groups_in_sample(episodes: Sequence[Episode]) -> tuple[int, int]:
     rewards = defaultdict(list)
-    for grade in grades:
-        if grade.reward is not None:
-            rewards[grade.task_id].append(grade.reward)
+    for episode in episodes:
+        if episode.reward is not None:
+            rewards[episode.task.id].append(episode.reward)
     groups = [group for group in rewards.values() if len(group) > 1]
     return sum(not math.isclose(min(group), max(group), abs_tol=1e-9) for group in groups), len(groups)
 

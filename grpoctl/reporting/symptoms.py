@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from ..registry.grades import Grade
+from ..core.episode import Episode
 
 WINDOW = 10
 TREND_STEPS = 6
@@ -40,8 +40,8 @@ class Symptoms:
     settings: Mapping[str, Any]
     metrics: Mapping[str, Mapping[int, float]]
     steps: Sequence[int] = ()
-    early: Sequence[Grade] = ()
-    recent: Sequence[Grade] = ()
+    early: Sequence[Episode] = ()
+    recent: Sequence[Episode] = ()
 
     def setting(self, key: str) -> Any:
         section, name = key.split(".")
@@ -67,18 +67,18 @@ class Symptoms:
 
     @property
     def reward_range(self) -> tuple[float, float]:
-        rewards = [grade.reward for grade in (*self.early, *self.recent) if grade.reward is not None]
+        rewards = [episode.reward for episode in (*self.early, *self.recent) if episode.reward is not None]
         return min(rewards, default=0.0), max(rewards, default=0.0)
 
     @property
     def solved(self) -> bool:
         """Whether most recent episodes succeed or, without a notion of success, are near the top of the range seen."""
-        if any(grade.unscored for grade in self.recent):
+        if any(episode.unscored for episode in self.recent):
             return False
-        scored = [grade for grade in self.recent if grade.reward is not None]
-        if any(grade.success is not None for grade in scored):
-            return fmean(bool(grade.success) for grade in scored) >= SOLVED
+        scored = [episode for episode in self.recent if episode.reward is not None]
+        if any(episode.success is not None for episode in scored):
+            return fmean(bool(episode.success) for episode in scored) >= SOLVED
         lowest, highest = self.reward_range
         if not scored or lowest == highest:
             return False
-        return fmean(grade.reward or 0.0 for grade in scored) >= lowest + SOLVED * (highest - lowest)
+        return fmean(episode.reward or 0.0 for episode in scored) >= lowest + SOLVED * (highest - lowest)

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from ...registry.grades import Grade, last_pass, some_grades
+from ...core.episode import Episode
+from ...registry.grades import first_episodes, last_pass
 from ...registry.home import Home
 from ...registry.metrics import read_metrics
 from ...registry.runs import Run
@@ -24,11 +25,11 @@ def findings(home: Home, run: Run) -> list[dict[str, str]]:
     first, _, last = windows(steps)
     early, recent = _sample(home, run, first), _sample(home, run, last)
     if not steps and (latest := last_pass(home, run.name)):
-        recent = some_grades(home, run.name, *latest, SAMPLE)
+        recent = first_episodes(home, run.name, *latest, SAMPLE)
     early = [] if first == last else early
     symptoms = Symptoms(run.played_as, run.status == "running", run.settings, metrics, steps, early, recent)
     return [asdict(finding) for finding in diagnose(symptoms)]
 
 
-def _sample(home: Home, run: Run, steps: Sequence[int]) -> list[Grade]:
-    return [grade for step in steps for grade in some_grades(home, run.name, step, "train", SAMPLE // len(steps))]
+def _sample(home: Home, run: Run, steps: Sequence[int]) -> list[Episode]:
+    return [e for step in steps for e in first_episodes(home, run.name, step, "train", SAMPLE // len(steps))]
