@@ -25,7 +25,7 @@ class Filter:
     step: int | None = None
     split: str | None = None
     task_id: str | None = None
-    outcome: str | None = None
+    errors: bool = False
     text: str | None = None
     rank: Literal["best", "worst"] | None = None
 
@@ -84,15 +84,10 @@ class EpisodeStore:
             db.execute(f"DELETE FROM episode_records WHERE {errors}", [self._run, step, split])
 
     def read(
-        self,
-        step: int | None = None,
-        split: str | None = None,
-        task_id: str | None = None,
-        outcome: str | None = None,
-        limit: int | None = None,
+        self, step: int | None = None, split: str | None = None, task_id: str | None = None, limit: int | None = None
     ) -> list[Episode]:
         """The matching episodes, in the order of step, group and sample."""
-        return list(self.find(Filter(step, split, task_id, outcome), limit))
+        return list(self.find(Filter(step, split, task_id), limit))
 
     def find(self, wanted: Filter, limit: int | None = None) -> Iterator[Episode]:
         """Yield the matching episodes, by rank or else in order. Finish with them before writing to the registry."""
@@ -159,8 +154,8 @@ class EpisodeStore:
 def _clauses(wanted: Filter) -> tuple[str, str]:
     """The WHERE and ORDER BY. A unary plus keeps SQLite from an index that saves a sort but reads the whole run."""
     where = [f"{column} = :{column}" for column in ("step", "split", "task_id") if getattr(wanted, column) is not None]
-    if wanted.outcome:  # Only a literal matches the partial index.
-        where.append("outcome = 'error'" if wanted.outcome == "error" else "outcome = :outcome")
+    if wanted.errors:
+        where.append("outcome = 'error'")  # Only a literal matches the partial index.
     if wanted.text:
         where.append("mentions(messages, error, :text)")
     order = ORDER if wanted.task_id is None else "+step, +split, +group_index, +sample"

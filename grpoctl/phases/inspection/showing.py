@@ -51,9 +51,7 @@ def show(
         raise UsageError("--best, --worst and --errors each pick other episodes. Give one of them.")
     if split not in (None, *SPLITS):
         raise unknown("split", split or "", SPLITS)
-    wanted = Filter(
-        step, split, task, "error" if errors else None, search, "best" if best else "worst" if worst else None
-    )
+    wanted = Filter(step, split, task, errors, search, "best" if best else "worst" if worst else None)
     with open_home() as home:
         if follow:
             follow_run(home, run, on_progress or (lambda _: None))
