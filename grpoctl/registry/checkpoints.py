@@ -6,18 +6,10 @@ A `checkpoint` is a folder that stock PEFT or transformers loads. A `state` is w
 from collections import Counter
 from typing import Any
 
-from .files import Stored, delete_stored, stored_files
+from .files import Stored, stored_files
 from .home import Home
 from .metrics import read_metrics
 from .runs import Run, all_runs
-
-
-def checkpoint_name(step: int) -> str:
-    return f"checkpoints/step-{step}"
-
-
-def state_name(step: int) -> str:
-    return f"states/step-{step}.safetensors"
 
 
 def validation_metric(name: str) -> str:
@@ -55,9 +47,3 @@ def prunable(home: Home, run: Run, keep: int) -> list[Stored]:
     needed = {other.parent_step for other in all_runs(home) if other.parent == run.name} | {best and best.step}
     old = stored_files(home, run.name, "checkpoint")[:-keep]
     return [stored for stored in old if stored.step not in needed] + stored_files(home, run.name, "state")[:-keep]
-
-
-def prune(home: Home, run: Run) -> None:
-    if keep := run.settings["checkpoint"]["save_total_limit"]:
-        for stored in prunable(home, run, keep):
-            delete_stored(home, stored)

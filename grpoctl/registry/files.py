@@ -54,11 +54,7 @@ def storing(home: Home, run: str, kind: str, name: str, step: int | None = None)
         db.execute("INSERT OR REPLACE INTO file_records VALUES (?, ?, ?, ?, ?, ?)", row)
 
 
-def store_plot(home: Home, run: str, name: str, image: bytes) -> Path:
-    return store_drawn(home, run, "plot", name, image)
-
-
-def store_drawn(home: Home, run: str, kind: str, name: str, content: bytes) -> Path:
+def store_drawn(home: Home, run: str, name: str, content: bytes, kind: str = "plot") -> Path:
     """Store a plot or a page. Where the home is read-only, it goes to a new temporary folder."""
     if not home.writable:
         (path := Path(tempfile.mkdtemp(prefix="grpoctl-")) / name).write_bytes(content)

@@ -27,6 +27,5 @@ def record_push(home: Home, push: Push) -> None:
 
 def read_pushes(home: Home, run: str) -> list[Push]:
     """A run's pushes, oldest first."""
-    return [
-        Push(*row) for row in home.db.execute(f"SELECT {COLUMNS} FROM push_records WHERE run = ? ORDER BY id", [run])
-    ]
+    rows = home.db.execute(f"SELECT {COLUMNS} FROM push_records WHERE run = ? ORDER BY id", [run])
+    return [Push(*row) for row in rows]

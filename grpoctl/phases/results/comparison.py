@@ -13,7 +13,7 @@ from ...core.seeds import content_id
 from ...inputs.code.loading import check_may_start
 from ...inputs.code.objects import PREFIX
 from ...registry.episodes import EpisodeStore
-from ...registry.files import store_plot
+from ...registry.files import store_drawn
 from ...registry.home import Home, open_home
 from ...registry.runs import TRAINING_KINDS, Run, all_runs, find_run, get_run
 from ...reporting.differences import ALPHA, paired, tasks_needed
@@ -141,7 +141,7 @@ def _compared(home: Home, a: Side, b: Side, metric: str, force: bool, comparison
     if (rules := success_mismatch(a, b)) and not counts_successes(metric):
         log.warning(f"The success rates of {a.label} and {b.label} do not compare: {rules}.")
     image = comparison(a.label, b.label, metric, *pair.means, (a.episodes, b.episodes))
-    plot = store_plot(home, b.run.name, f"compare-{content_id(a.label, a.run.name, b.label, metric)[:8]}.png", image)
+    plot = store_drawn(home, b.run.name, f"compare-{content_id(a.label, a.run.name, b.label, metric)[:8]}.png", image)
     return {
         **pair.difference,
         "metric": metric,

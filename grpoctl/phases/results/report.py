@@ -72,7 +72,7 @@ def _write_page(home: Home, runs: Sequence[Run], path: Path | None, html: str) -
             file.write(html)
         return path
     name = "report.html" if len(runs) == 1 else f"report-{content_id([run.name for run in runs])[:8]}.html"
-    return store_drawn(home, runs[-1].name, "report", name, html.encode())
+    return store_drawn(home, runs[-1].name, name, html.encode(), kind="report")
 
 
 @contextmanager

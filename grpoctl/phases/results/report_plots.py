@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ...core.seeds import content_id
-from ...registry.files import store_plot, stored_files
+from ...registry.files import store_drawn, stored_files
 from ...registry.home import Home
 from ...registry.metrics import read_metrics
 from ...registry.runs import TRAINING_KINDS, Run
@@ -39,7 +39,7 @@ def pair_plot(home: Home, pair: Pair) -> Iterator[Plot]:
         episodes = (a.episodes, b.episodes)
         image = result_plots.comparison(a.label, b.label, "reward", *pair.means, episodes, verdict=False)
         if home.writable and a.run.status == b.run.status == "done":
-            store_plot(home, b.run.name, f"against-{content_id(a.label, b.label)[:8]}.png", image)
+            store_drawn(home, b.run.name, f"against-{content_id(a.label, b.label)[:8]}.png", image)
         yield Plot(f"{b.label} against {a.label}", image)
 
 
@@ -56,4 +56,4 @@ def _kept(home: Home, run: Run, name: str, draw: Callable[[], bytes]) -> bytes:
     for stored in stored_files(home, run.name, "plot") if run.kind in TRAINING_KINDS else ():
         if stored.path.name == name and stored.intact():
             return stored.path.read_bytes()
-    return store_plot(home, run.name, name, draw()).read_bytes() if home.writable else draw()
+    return store_drawn(home, run.name, name, draw()).read_bytes() if home.writable else draw()

@@ -10,8 +10,8 @@ from ...core.errors import RunError, UsageError
 from ...core.progress import log
 from ...core.task import Task
 from ...learning.learner import Objective
-from ...registry.checkpoints import checkpoint_name, prune, state_name, validation_metric
-from ...registry.files import stored_files, storing
+from ...registry.checkpoints import prunable, validation_metric
+from ...registry.files import delete_stored, stored_files, storing
 from ...registry.home import Home
 from ...session.replica import Replica
 from ...session.rollouts import Rollouts
@@ -59,14 +59,16 @@ class Checkpoints:
         """Write the checkpoint, then the state, which marks the save as complete."""
         home, run, replica = self.run_log.home, self.run_log.run, self.weights.replica
         try:
-            with storing(home, run.name, "checkpoint", checkpoint_name(at.step), at.step) as folder:
+            with storing(home, run.name, "checkpoint", f"checkpoints/step-{at.step}", at.step) as folder:
                 folder.mkdir()
                 replica.save(folder)
-            with storing(home, run.name, "state", state_name(at.step), at.step) as file:
+            with storing(home, run.name, "state", f"states/step-{at.step}.safetensors", at.step) as file:
                 write_state(file, replica.state(), at)
         except SafetensorError as error:
             raise RunError(f"Could not write the checkpoint of step {at.step}: {error}") from error
-        prune(home, run)
+        if keep := self.run_log.settings.checkpoint.save_total_limit:
+            for stored in prunable(home, run, keep):
+                delete_stored(home, stored)
 
 
 def _due(step: int, every: int) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ...core.task import Task
 from ...registry.checkpoints import shipped_checkpoint
-from ...registry.files import store_plot
+from ...registry.files import store_drawn
 from ...registry.metrics import read_metrics
 from ...registry.runs import update_run
 from ...reporting import plots
@@ -31,7 +31,7 @@ def final_test(run_log: RunLog, weights: Weights, rollouts: Rollouts, tasks: Seq
         result["difference"] = difference_on_test(episodes, shipped.step)
     metrics = read_metrics(home, name)
     images = {"reward.png": plots.reward_curve(name, metrics), "training.png": plots.training_panels(name, metrics)}
-    result["plots"] = [store_plot(home, name, *image).relative_to(home.path).as_posix() for image in images.items()]
+    result["plots"] = [store_drawn(home, name, *image).relative_to(home.path).as_posix() for image in images.items()]
     update_run(home, name, result={"run": name, **result})
     return result
 
