@@ -8,19 +8,9 @@ from ...core.layers import parse
 from ...core.progress import log
 from ...core.task import Task
 from ...registry.episodes import EpisodeStore
-from ...registry.runs import Run, get_run
-from ...session.origins.conditions import (
-    PROMPTING,
-    TRUNCATION,
-    changed_tasks,
-    differences,
-    reward_conditions,
-    rollout_of,
-)
-from ...session.origins.provenance import describe
+from ...registry.runs import get_run
+from ...session.origins.conditions import changed_tasks, differences, reward_conditions, start_conditions
 from ...session.run_log import RunLog
-
-POLICY_INPUTS = ("start_adapter", "model_folder", "chat_template_file")
 
 
 def stored_groups(run_log: RunLog, tasks: list[Task]) -> tuple[list[list[Episode]], bool]:
@@ -41,7 +31,7 @@ def stored_groups(run_log: RunLog, tasks: list[Task]) -> tuple[list[list[Episode
         raise UsageError(f"{source.name} was played with another tokenizer. Use `sft --from-run {source.name}`.")
     if different := differences(reward_conditions(source), reward_conditions(run)):
         raise UsageError(f"{source.name} was scored in another way than this run will be: {different}.")
-    different = differences(_policy(source), _policy(run))
+    different = differences(start_conditions(source), start_conditions(run))
     if different and not run_log.settings.train.allow_off_policy:
         raise UsageError(
             f"Another policy played {source.name} ({different}). If that is meant, pass --allow-off-policy."
@@ -60,12 +50,3 @@ def stored_groups(run_log: RunLog, tasks: list[Task]) -> tuple[list[list[Episode
         raise UsageError(f"{source.name} has no group of two or more episodes on a task of the train split.")
     log.info(f"The first updates use {len(usable)} of {source.name}'s {len(groups)} groups: those on training tasks.")
     return usable, bool(different)
-
-
-def _policy(run: Run) -> dict[str, object]:
-    model, rollout = parse(run.settings).model, rollout_of(run)
-    return {
-        **{describe(key): run.hashes.get(key) for key in POLICY_INPUTS},
-        **{f"model.{key}": getattr(model, key) for key in ("name", "revision", "load_in_4bit")},
-        **{key: rollout[key] for key in ("temperature", *TRUNCATION, *PROMPTING)},
-    }

@@ -41,7 +41,7 @@ def _code(spec: str, hashed: str | None) -> Code:
     return Code(f"{hashed}:{spec.rpartition(':')[2]}", f"{spec.rpartition('/')[2]} ({hashed[:8]})")
 
 
-def rollout_of(run: Run) -> dict[str, Any]:
+def _rollout(run: Run) -> dict[str, Any]:
     """A run's `rollout` settings. Those that its release did not have are at their defaults."""
     rollout = RolloutSettings().model_dump() | run.settings["rollout"]
     return {**rollout, "stop": sorted(set(rollout["stop"]))}
@@ -70,13 +70,23 @@ def success_rule(run: Run) -> str:
 
 def sampling_conditions(run: Run) -> Conditions:
     """How a `collect`, or another run's evaluation, sampled. What cannot matter, as top-p to greedy, is left out."""
-    rollout = rollout_of(run)
+    rollout = _rollout(run)
     keys = ["max_turns", "system", "stop"]
     if rollout["policy"] and not api_model(rollout["policy"]):
         return {key: rollout[key] for key in keys}
     temperature = run.settings["rollout" if run.played_as == "collect" else "eval"]["temperature"]
     keys += ["max_new_tokens", "max_context", "ignore_eos", *PROMPTING, *(TRUNCATION if temperature else ())]
     return {"temperature": temperature, **{key: rollout[key] for key in keys}}
+
+
+def start_conditions(run: Run) -> Conditions:
+    """The policy that a run starts from, and how its `rollout` settings sample it."""
+    rollout = _rollout(run)
+    return {
+        **{describe(key): run.hashes.get(key) for key in ("start_adapter", "model_folder", "chat_template_file")},
+        **{f"model.{key}": run.settings["model"][key] for key in ("name", "revision", "load_in_4bit")},
+        **{key: rollout[key] for key in ("temperature", *TRUNCATION, *PROMPTING)},
+    }
 
 
 def policy_of(home: Home, run: Run, step: int) -> Conditions:
