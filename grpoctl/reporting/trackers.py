@@ -2,21 +2,15 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from ..core.errors import import_extra
 from ..core.progress import log
 from ..core.seeds import content_id
 from ..registry.runs import Run
-
-
-class Tracker(Protocol):
-    def send(self, step: int, metrics: Mapping[str, float]) -> None: ...
-
-    def close(self, failed: bool) -> None: ...
 
 
 class TensorBoard:
@@ -66,8 +60,9 @@ class WeightsAndBiases:
         self._run.finish(exit_code=int(failed))
 
 
+Tracker = TensorBoard | WeightsAndBiases
 MODULES = {"tensorboard": "tensorboard.summary", "wandb": "wandb"}
-KINDS: dict[str, Callable[[Any, Run, Path], Tracker]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
+KINDS: dict[str, type[Tracker]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
 
 
 class Trackers:

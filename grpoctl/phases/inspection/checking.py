@@ -65,7 +65,8 @@ def check(home: Home, asked: Asked, tasks: int) -> Result:
     ]
     notes = list(_notes(played, chat, chosen.rollout.max_new_tokens, everything))
     if leaks := find_leaks([pair for pairs in prompts.values() for pair in pairs]):
-        (problems if leaks.systematic else notes).append(str(leaks))
+        said, systematic = leaks
+        (problems if systematic else notes).append(said)
     first = next((prompt for pairs in prompts.values() for _, prompt in pairs if chat.fits(prompt)), None)
     return {
         "passed": not problems,

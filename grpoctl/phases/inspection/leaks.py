@@ -2,30 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ...core.messages import Message
 from ...core.task import Task
 
 
-@dataclass(frozen=True)
-class Leaks:
-    """Tasks whose prompt holds their reference. `systematic`: most do, and far fewer hold another task's."""
-
-    tasks: list[Task]
-    of: int
-    systematic: bool
-
-    def __str__(self) -> str:
-        first = self.tasks[0]
-        return (
-            f"The reference stands in its own prompt in {len(self.tasks)} of {self.of} tasks, such as "
-            f"{first.source or first.id}. "
-            + ("Unless the task is to copy it, pick the columns with --prompt." if self.systematic else "")
-        ).strip()
-
-
-def find_leaks(prompts: Sequence[tuple[Task, Sequence[Message]]]) -> Leaks | None:
+def find_leaks(prompts: Sequence[tuple[Task, Sequence[Message]]]) -> tuple[str, bool] | None:
+    """Say which prompts hold their reference, and if that is systematic: most do, and far fewer hold another's."""
     rows = [
         (task, answer, " ".join(word for message in prompt for word in message.content.split()))
         for task, prompt in prompts
@@ -39,7 +22,10 @@ def find_leaks(prompts: Sequence[tuple[Task, Sequence[Message]]]) -> Leaks | Non
         _holds(text, other) for (_, answer, text), (_, other, _) in zip(rows, halfway, strict=True) if other != answer
     ]
     by_chance = sum(others) / len(others) if others else 0.0
-    return Leaks(own, len(rows), len(own) / len(rows) - by_chance > 0.5)
+    systematic, first = len(own) / len(rows) - by_chance > 0.5, own[0].source or own[0].id
+    cure = " Unless the task is to copy it, pick the columns with --prompt." if systematic else ""
+    said = f"The reference stands in its own prompt in {len(own)} of {len(rows)} tasks, such as {first}.{cure}"
+    return said, systematic
 
 
 def _reference(task: Task) -> str:
