@@ -16,7 +16,7 @@ from ..core.figures import interval
 class Place:
     """Where the card's reader finds the files: in a folder of a Hub repository or, with no `repo`, beside the card."""
 
-    repo: str | None = None
+    repo: str = ""
     repo_type: str = "model"
     folder: str = ""
 

@@ -58,7 +58,6 @@ def logged_in_user() -> str:
 
 def inspect(place: Place, identity: str | None, public: bool, force: bool) -> Target:
     """Refuse a place that holds anything but the work of the run with `identity`, or that is public unasked."""
-    assert place.repo is not None
     with _asking(f"Looking at {place}"):
         try:
             info: Any = HfApi().repo_info(place.repo, repo_type=place.repo_type)
@@ -78,7 +77,6 @@ def inspect(place: Place, identity: str | None, public: bool, force: bool) -> Ta
 
 
 def _owner(place: Place, commit: str | None) -> object:
-    assert place.repo is not None
     with tempfile.TemporaryDirectory() as scratch:
         file = HfApi().hf_hub_download(
             place.repo, _prefix(place) + MANIFEST, repo_type=place.repo_type, revision=commit, cache_dir=scratch
@@ -92,7 +90,6 @@ def _owner(place: Place, commit: str | None) -> object:
 def commit(target: Target, files: Files, message: str) -> tuple[str, str]:
     """Commit all the files or none, and give the commit's id and its address."""
     api, place, prefix = HfApi(), target.place, _prefix(target.place)
-    assert place.repo is not None
     with _asking(f"Pushing to {place}"):
         if target.head is None:
             sdk = "static" if place.repo_type == "space" else None

@@ -94,6 +94,6 @@ def _send(home: Home, run: Run, step: int, target: hub.Target, files: Files, dry
     place, commit, url = target.place, None, None
     if not dry_run:
         commit, url = hub.commit(target, files, f"Add {run.name} at step {step}")
-        record_push(home, Push(run.name, step, place.repo or "", place.repo_type, place.folder, commit, now()))
+        record_push(home, Push(run.name, step, place.repo, place.repo_type, place.folder, commit, now()))
     sizes = {name: len(file) if isinstance(file, bytes) else file.stat().st_size for name, file in files.items()}
     return {**vars(place), "private": target.private, "commit": commit, "url": url, "files": sizes}
