@@ -21,8 +21,7 @@ from ..session.settings.configuration import MOVABLE, Asked, configure, moved
 from ..session.settings.secrets import given_again
 from .evaluation import run_collect, run_eval
 from .inspection.showing import with_full_paths
-from .rescore_settings import rescore_settings
-from .rescoring import check_source, run_rescore
+from .rescoring import check_source, rescore_settings, run_rescore
 
 
 def _train(session: Session) -> Result:
