@@ -1,7 +1,7 @@
 """Beginning and resuming a run, and recording how it ended."""
 
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
@@ -10,13 +10,14 @@ from ..core.errors import UsageError
 from ..core.layers import parse
 from ..core.progress import OnProgress, log
 from ..core.settings import Settings
+from ..inputs.code.plugins import GLOBALS
+from ..registry.episodes import EpisodeStore, Filter
 from ..registry.home import Home
 from ..registry.metrics import read_metrics
 from ..registry.runs import Run, claim, create_run, discard_if_empty, get_run, update_run
 from .data.layouts import columns_begun_with, misread
 from .environment import open_environment
-from .origins.mending import with_present_inputs
-from .origins.provenance import Changed, input_hashes, versions
+from .origins.provenance import Changed, input_hashes, of_a_reward, refuse_changes, versions
 from .origins.references import Reference, resolve
 from .rollouts import Rollouts
 from .run_log import RunLog
@@ -68,7 +69,7 @@ def carry_on(
         run = get_run(home, name)
         settings = parse(run.settings)
         start = resolve(home, None if run.kind == "rescore" else settings.model.adapter)
-        run = with_present_inputs(home, run, input_hashes(settings, start))
+        run = _with_present_inputs(home, run, input_hashes(settings, start))
         if (then := run.provenance["versions"]) != (present := versions()):
             moved = ", ".join(
                 f"{key} {then[key]} to {present.get(key)}" for key in then if then[key] != present.get(key)
@@ -111,3 +112,30 @@ def _carry_out(home: Home, run: Run, start: Reference, work: Work, on_progress: 
             error.add_note(f"To go on from here: grpoctl resume {run.name}")
         raise
     return result
+
+
+def _with_present_inputs(home: Home, run: Run, present: Mapping[str, str]) -> Run:
+    """The run, if it can go on with inputs of these hashes. Until it has a score, its reward's code may be mended."""
+    stored, episodes = run.provenance["hashes"], EpisodeStore(home, run.name)
+    changed = [name for name in stored if stored[name] != present.get(name)]
+    if changed and all(map(of_a_reward, changed)) and _has_no_score(home, run):
+        log.info(f"Nothing in {run.name} has a score yet, so its episodes are graded with the reward as it is now.")
+        for place in episodes.places():  # Also those for which it returned None.
+            episodes.grade(episodes.group(*place, as_played=True))
+        hashes = stored | {name: value for name, value in present.items() if of_a_reward(name)}
+        return update_run(home, run.name, provenance=run.provenance | {"hashes": hashes})
+    try:
+        refuse_changes(run.name, stored, present)
+    except Changed as refusal:
+        if episodes.count() and any(map(of_a_reward, refusal.inputs)):
+            in_python = any(name.startswith(GLOBALS) for name in stored)
+            cure = f"grpoctl.rescore({run.name!r}, reward=...)" if in_python else f"grpoctl rescore {run.name}"
+            raise Changed(run.name, refusal.inputs, f"To grade its stored episodes with the new code: {cure}") from None
+        raise
+    return run
+
+
+def _has_no_score(home: Home, run: Run) -> bool:
+    """Whether no score exists or was acted on. A GRPO step with metrics has acted, even if it dropped every group."""
+    scored = list(EpisodeStore(home, run.name).find(Filter(rank="best"), limit=1))
+    return not scored and not (run.kind == "train" and read_metrics(home, run.name))
