@@ -141,10 +141,8 @@ class Learner(Generic[Data]):
             self._use_less_memory(parts)
 
     def _micro_batches(self, examples: Sequence[E]) -> list[list[E]]:
-        # The longest episode has to fit anyway, and half as much again lets its group share the prompt.
         longest = max((len(ids) for example in examples for ids, _ in example.rows), default=0)
-        least = int(1.5 * longest) if self.objective.grouped else 0
-        budget = self._budget or max(DEFAULT_TOKENS[self._network.device.type], least)
+        budget = self._budget or default_budget(self._network.device.type, longest if self.objective.grouped else 0)
         parts = micro_batches(examples, budget, self._network.shares_prefixes)
         if self._network.sharded:  # Every process takes part in every pass.
             parts += [[]] * (max(self.team.gather(len(parts))) - len(parts))
@@ -169,3 +167,8 @@ class Learner(Generic[Data]):
 
 def _by_example(part: list[E], logprobs: Tensor) -> list[tuple[E, Tensor]]:
     return list(zip(part, logprobs.split([example.tokens for example in part]), strict=True)) if part else []
+
+
+def default_budget(device: str, longest: int) -> int:
+    """A micro-batch's tokens. The longest episode must fit, and half as much again lets a group share its prompt."""
+    return max(DEFAULT_TOKENS[device], int(1.5 * longest))

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -34,15 +34,15 @@ def doctor(
     with open_home(create=True) as home:
         chosen, _ = configure(home, "train", Asked(settings or {}, recipe, config))
     memory: dict[str, Any] = {}
-    checks: dict[str, Callable[[], Finding]] = {
-        "device": _device,
-        "versions": _versions,
-        "sandbox": lambda: _sandbox(chosen),
-        "disk": _disk,
-        "hub": _hub,
-        "memory": lambda: _memory(chosen, memory),
+    checks = {
+        "device": _device(),
+        "versions": _versions(),
+        "sandbox": _sandbox(chosen),
+        "disk": _disk(),
+        "hub": _hub(),
+        "memory": _memory(chosen, memory),
     }
-    found = [dict(zip(("name", "status", "detail"), (name, *check()), strict=True)) for name, check in checks.items()]
+    found = [{"name": name, "status": status, "detail": detail} for name, (status, detail) in checks.items()]
     return {"passed": all(check["status"] != "problem" for check in found), "checks": found, "memory": memory or None}
 
 
@@ -59,10 +59,8 @@ def _device() -> Finding:
     if named := [f"{gpu.name} ({_gb(gpu.total_memory)})" for gpu in gpus]:
         return "ok", f"{', '.join(named)}; {host}"
     if Path("/dev/nvidiactl").exists():
-        return (
-            "problem",
-            f"There is an NVIDIA driver, but torch {torch.__version__} finds no GPU. Install a CUDA build.",
-        )
+        version = torch.__version__
+        return "problem", f"There is an NVIDIA driver, but torch {version} finds no GPU. Install a CUDA build."
     return "ok", f"No GPU; {host}"
 
 
@@ -117,7 +115,7 @@ def _memory(settings: Settings, figures: dict[str, Any]) -> Finding:
     import torch
     from transformers import AutoConfig
 
-    from ...learning.learner import DEFAULT_TOKENS
+    from ...learning.learner import default_budget
     from ...models.memory import estimate
 
     model, rollout = settings.model, settings.rollout
@@ -130,7 +128,7 @@ def _memory(settings: Settings, figures: dict[str, Any]) -> Finding:
     longest = PROMPT_TOKENS + rollout.max_turns * (rollout.max_new_tokens + OBSERVATION_TOKENS) - OBSERVATION_TOKENS
     limit = rollout.max_context or getattr(config.get_text_config(), "max_position_embeddings", None) or longest
     longest = min(longest, limit)
-    batch = max(settings.train.micro_batch_tokens or max(DEFAULT_TOKENS[model.device], int(1.5 * longest)), longest)
+    batch = max(settings.train.micro_batch_tokens or default_budget(model.device, longest), longest)
     memory = estimate(config, settings, longest, batch)
     figures |= asdict(memory) | {"peak": memory.peak, "episode_tokens": longest}
     there = torch.cuda.mem_get_info()[1] if model.device == "cuda" else psutil.virtual_memory().total
@@ -139,7 +137,5 @@ def _memory(settings: Settings, figures: dict[str, Any]) -> Finding:
     )
     hopeless = memory.weights + memory.optimiser > there and settings.train.sharding != "fsdp2"
     status = "problem" if hopeless else "note" if memory.peak > there else "ok"
-    return (
-        status,
-        f"{model.name} needs about {_gb(memory.peak)} of {_gb(there)} at {longest} tokens an episode: {parts}",
-    )
+    detail = f"{model.name} needs about {_gb(memory.peak)} of {_gb(there)} at {longest} tokens an episode: {parts}"
+    return status, detail
