@@ -119,9 +119,8 @@ class Rescorer:
             tally = Tally(run_log.episodes.by_task(split, step))
         training = self._source.played_as in TRAINING_KINDS
         figures = asdict(tally.summary())
-        metrics = (
-            as_metrics(figures, f"{split}/" if training and split != "train" else "") if figures["episodes"] else {}
-        )
+        prefix = f"{split}/" if training and split != "train" else ""
+        metrics = as_metrics(figures, prefix) if figures["episodes"] else {}
         if training and split == "train":
             metrics |= {"groups": len(indices), "groups_with_signal": with_signal}
         run_log.record(step, metrics, replace=True)

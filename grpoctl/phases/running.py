@@ -71,9 +71,8 @@ def rescore(
         log.warning(f"{stopped} did not finish, so these are only its quickest episodes, which are no fair sample.")
         provenance["cut_short"] = stopped
     step = (source.result or {}).get("checkpoint") if source.kind in TRAINING_KINDS else None
-    return begin(
-        home, "rescore", name, resolved, Reference(run=source, step=step), run_rescore, on_progress, **provenance
-    )
+    reference = Reference(run=source, step=step)
+    return begin(home, "rescore", name, resolved, reference, run_rescore, on_progress, **provenance)
 
 
 def resume(

@@ -45,10 +45,8 @@ def run_training(session: Session) -> Result:
     curriculum = Curriculum(splits.train, settings.curriculum, settings.run.seed)
     groups = StoredGroups(run_log, successes, stored, by_another_policy, FreshGroups(settings, curriculum, rollouts))
     source = GrpoBatches(run_log, groups, curriculum, successes, weights.load_chat())
-    objective, stopping = (
-        Grpo(settings.grpo, settings.rollout, settings.teacher),
-        Stopping(settings.grpo.patience, successes),
-    )
+    objective = Grpo(settings.grpo, settings.rollout, settings.teacher)
+    stopping = Stopping(settings.grpo.patience, successes)
     at = train(run_log, objective, source, Checkpoints(run_log, weights, rollouts, splits.val), stopping)
     tested = final_test(run_log, weights, rollouts, splits.test)
     return {"steps": at.step, "ended": _ending(run_log, at, successes.defined), **tested}

@@ -41,9 +41,8 @@ def check_start(settings: Settings, start: Reference) -> None:
     if lora.stack and config:
         features = [name for name in UNSTACKABLE if config.get(name)]
         features += ["bias"] if config.get("bias", "none") != "none" else []
-        features += (
-            ["init_lora_weights"] if config.get("init_lora_weights", True) not in (True, False, "gaussian") else []
-        )
+        if config.get("init_lora_weights", True) not in (True, False, "gaussian"):
+            features.append("init_lora_weights")
         if features:
             raise UsageError(
                 f"A new LoRA cannot be joined with {start.exact}, which uses {' and '.join(features)}. "
