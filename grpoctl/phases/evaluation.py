@@ -10,7 +10,8 @@ from ..core.episode import Episode
 from ..core.errors import RunError, UsageError
 from ..core.progress import log
 from ..core.task import Split, Task
-from ..registry.episodes import EpisodeStore
+from ..registry.episodes import EpisodeStore, Filter
+from ..reporting.diagnosis import last_line
 from ..reporting.differences import paired
 from ..reporting.slices import sliced_figures
 from ..reporting.statistics import Tally, paired_means
@@ -47,7 +48,7 @@ def run_collect(session: Session) -> Result:
     run_log.episodes.reopen_errors(0, split)
     groups = rollouts.play(TaskGroups(tasks, settings.num_generations), 0, split, settings.temperature, "Collecting")
     figures = _figures(rollouts.successes, tasks, groups, partial(run_log.episodes.by_task, split, 0))
-    run_log.record(0, as_metrics(figures), replace=True)
+    _conclude(run_log, figures)
     return {"split": split, **figures}
 
 
@@ -60,7 +61,7 @@ def run_eval(session: Session) -> Result:
     if seen := len(seen_at_start(run_log, environment, tasks)):
         log.warning(f"{seen} of these {len(tasks)} tasks were seen in training.")
     figures = evaluate(run_log, rollouts, tasks, 0, split, "Evaluating")
-    run_log.record(0, as_metrics(figures), replace=True)
+    _conclude(run_log, figures)
     return {"split": split, **figures, "seen_in_training": seen}
 
 
@@ -110,6 +111,17 @@ def as_metrics(figures: Result, prefix: str = "") -> dict[str, float]:
         **{f"reward/{part}": value for part, value in figures["parts"].items()},
     }
     return {prefix + name: value for name, value in named.items() if value is not None}
+
+
+def _conclude(run_log: RunLog, figures: Result) -> None:
+    """Record the figures of a `collect` or an `eval`, and warn of its errors with the first of them."""
+    run_log.record(0, as_metrics(figures), replace=True)
+    if figures["errors"]:
+        (first,) = run_log.episodes.find(Filter(errors=True), limit=1)
+        log.warning(
+            f"{figures['errors']} of {figures['episodes']} episodes ended in an error, such as: "
+            f"{last_line(first.error)}\nFor the traceback: grpoctl show {run_log.name} --errors"
+        )
 
 
 def _figures(successes: Successes, tasks: Sequence[Task], playing: Groups, stored: Callable[[], Groups]) -> Result:

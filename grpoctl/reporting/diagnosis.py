@@ -114,7 +114,7 @@ def cut_off_episodes(run: Symptoms) -> Finding | None:
 
 
 def failed_episodes(run: Symptoms) -> Finding | None:
-    errors = Counter(_last_line(episode.error) for episode in run.recent if episode.outcome == "error")
+    errors = Counter(last_line(episode.error) for episode in run.recent if episode.outcome == "error")
     if not errors or errors.total() < MANY_FAILED * len(run.recent):
         return None
     return Finding(
@@ -201,7 +201,7 @@ def tampering(run: Symptoms) -> Finding | None:
     return Finding(
         "tampering with tests",
         f"{len(flagged)} of {len(sample)} episodes looked at were flagged, such as on task {episode.task.id}: "
-        f"{_last_line(flags[0])}",
+        f"{last_line(flags[0])}",
         "Make sure with `grpoctl check` that it does not pay, and add a penalty for it to reward.functions.",
     )
 
@@ -242,5 +242,5 @@ def _now(run: Symptoms, key: str) -> str:
     return key if value is None else f"{key} (now {value:g})" if isinstance(value, float) else f"{key} (now {value})"
 
 
-def _last_line(text: str | None) -> str:
+def last_line(text: str | None) -> str:
     return ((text or "").strip().splitlines() or ["no message"])[-1][:200]

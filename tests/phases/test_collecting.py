@@ -52,6 +52,16 @@ def test_a_grader_that_raises_on_one_of_four_gives_no_reward_and_a_resume_only_g
     assert Path("plays").read_text() == "...."
 
 
+@pytest.mark.parametrize("command", [["collect"], ["eval", "--split", "train"]])
+def test_errors_in_some_episodes_are_warned_of_once_with_their_cause(cli, flaky, command):
+    Path("broken").write_text("Say 3")
+    said = cli(*command, *flaky[1:]).stderr
+    assert said.count("1 of 4 episodes ended in an error, such as: ValueError: the judge is down\n") == 1
+    assert "grpoctl show run1 --errors" in said
+    Path("broken").unlink()
+    assert "ended in an error" not in cli("resume", "run1").stderr
+
+
 def test_a_grader_that_always_raises_fails_the_run(cli, flaky):
     Path("broken").write_text("Say")
     assert "the judge is down" in cli(*flaky, status=1).stderr
