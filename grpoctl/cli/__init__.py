@@ -1,4 +1,4 @@
-"""The command line. Each command's module parses, calls a phase and prints, importing what is slow only then."""
+"""The command line. Each command parses, calls a phase and prints, importing what is slow only then."""
 
 import os
 import sys
@@ -8,26 +8,7 @@ import typer
 
 from ..core.streams import survive_closed_streams
 from ..session.launch import take_part
-from . import (
-    check,
-    collect,
-    compare,
-    demo,
-    doctor,
-    dpo,
-    evaluate,
-    export,
-    gc,
-    push,
-    report,
-    rescore,
-    resume,
-    runs,
-    sft,
-    show,
-    sql,
-    train,
-)
+from . import check, compare, doctor, export, gc, push, report, running, runs, show, sql
 from .options import Command, Group
 
 app = typer.Typer(
@@ -36,19 +17,19 @@ app = typer.Typer(
     cls=Group,
     pretty_exceptions_enable=False,
 )
-for command in (demo.demo, collect.collect, sft.sft, dpo.dpo, train.train):
+for command in (running.demo, running.collect, running.sft, running.dpo, running.train):
     app.command(cls=Command)(command)
-app.command("eval", cls=Command)(evaluate.evaluate)
+app.command("eval", cls=Command)(running.evaluate)
 for command in (
     compare.compare,
     export.export,
     push.push,
-    resume.resume,
+    running.resume,
     runs.runs,
     show.show,
     report.report,
     sql.sql,
-    rescore.rescore,
+    running.rescore,
     check.check,
     gc.gc,
     doctor.doctor,
