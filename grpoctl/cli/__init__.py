@@ -8,7 +8,7 @@ import typer
 
 from ..core.streams import survive_closed_streams
 from ..session.launch import take_part
-from . import check, compare, doctor, export, gc, push, report, running, runs, show, sql
+from . import inspection, publishing, results, running, show, upkeep
 from .options import Command, Group
 
 app = typer.Typer(
@@ -21,18 +21,18 @@ for command in (running.demo, running.collect, running.sft, running.dpo, running
     app.command(cls=Command)(command)
 app.command("eval", cls=Command)(running.evaluate)
 for command in (
-    compare.compare,
-    export.export,
-    push.push,
+    results.compare,
+    publishing.export,
+    publishing.push,
     running.resume,
-    runs.runs,
+    inspection.runs,
     show.show,
-    report.report,
-    sql.sql,
+    results.report,
+    inspection.sql,
     running.rescore,
-    check.check,
-    gc.gc,
-    doctor.doctor,
+    inspection.check,
+    upkeep.gc,
+    upkeep.doctor,
 ):
     app.command(cls=Command)(command)
 

@@ -9,7 +9,7 @@ import grpoctl
 from ..display.console import line
 from .options import Given, Json, sharing
 from .outcome import deliver_with_progress
-from .push import Public, Repo, print_push
+from .publishing import Public, Repo, print_push
 from .tables import print_result
 
 

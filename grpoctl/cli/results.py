@@ -1,3 +1,5 @@
+"""The commands that set runs side by side."""
+
 from typing import Annotated, Any
 
 import typer
@@ -7,7 +9,7 @@ import grpoctl
 from ..core.figures import number
 from ..display.console import line
 from .options import Json
-from .outcome import deliver_with_progress
+from .outcome import deliver, deliver_with_progress
 from .tables import print_difference, print_figures, print_slice_differences, print_table, short_path
 
 
@@ -19,11 +21,11 @@ def compare(
 ) -> None:
     """Compare policies task by task. A training run alone is its start against its final test."""
     deliver_with_progress(
-        lambda watch: grpoctl.compare(*refs, metric=metric, force=force, on_progress=watch), json, _print
+        lambda watch: grpoctl.compare(*refs, metric=metric, force=force, on_progress=watch), json, _print_compare
     )
 
 
-def _print(results: dict[str, Any]) -> None:
+def _print_compare(results: dict[str, Any]) -> None:
     for result in results.get("comparisons", [results]):
         print_figures({f"{side.upper()}: {result[side]['label']}": result[side] for side in "ab"})
         print_slice_differences(result)
@@ -53,3 +55,22 @@ def _print_pass_at_k(rows: list[dict[str, Any]]) -> None:
     if len(rows) > 1:
         cells = [[f"pass@{row['k']}", row["tasks"], *(number(row[side], ".1%") for side in "ab")] for row in rows]
         print_table(["", "tasks", "A", "B"], cells)
+
+
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN [RUN ...]", help="The first is the baseline.")],
+    out: Annotated[str | None, typer.Option(metavar="FILE.html", help="The page. Unset: in the run's folder.")] = None,
+    summary_out: Annotated[str | None, typer.Option(metavar="FILE", help="The figures, as .json or .csv.")] = None,
+    episodes_out: Annotated[str | None, typer.Option(metavar="FILE", help="Every episode, as .jsonl or .csv.")] = None,
+    max_episodes: Annotated[int, typer.Option(metavar="N", help="The most transcripts in the page.")] = 600,
+    tokens: Annotated[bool, typer.Option(help="Mark the trained tokens, which loads the tokenizer.")] = True,
+    json: Json = False,
+) -> None:
+    """Write one HTML page about the runs that works offline, or export their figures and episodes."""
+    files: dict[str, Any] = {"out": out, "summary_out": summary_out, "episodes_out": episodes_out}
+    deliver(lambda: grpoctl.report(*runs, **files, max_episodes=max_episodes, tokens=tokens), json, _print_report)
+
+
+def _print_report(result: dict[str, Any]) -> None:
+    for kind, path in result["files"].items():
+        line(f"{kind.capitalize()}: {short_path(path)}")

@@ -1,3 +1,5 @@
+"""The commands that look after the home and the machine."""
+
 from typing import Annotated, Any
 
 import typer
@@ -6,9 +8,11 @@ from rich.filesize import decimal
 import grpoctl
 
 from ..display.console import line
-from .options import Json
+from .options import Given, Json, sharing
 from .outcome import deliver
 from .tables import short_path
+
+STYLES = {"ok": "green", "note": "yellow", "problem": "red"}
 
 
 def gc(
@@ -17,12 +21,24 @@ def gc(
     json: Json = False,
 ) -> None:
     """Free disk. Each finished run keeps its best and last checkpoints, and any that a run started from."""
-    deliver(lambda: grpoctl.gc(cache=cache, dry_run=dry_run), json, _print)
+    deliver(lambda: grpoctl.gc(cache=cache, dry_run=dry_run), json, _print_gc)
 
 
-def _print(result: dict[str, Any]) -> None:
+def _print_gc(result: dict[str, Any]) -> None:
     for item in result["removed"]:
         line(f"{decimal(item['bytes']):>10}  {short_path(item['path'])} ({item['why']})")
     if result["live"]:
         line(f"Left alone, as they are live: {', '.join(result['live'])}")
     line(f"{'Would free' if result['dry_run'] else 'Freed'} {decimal(result['bytes'])}.")
+
+
+@sharing("doctor")
+def doctor(given: Given, json: Json = False) -> None:
+    """Audit the machine: device, versions, sandbox, disk, Hub login, and the memory that training would take."""
+    if not deliver(lambda: grpoctl.doctor(**given), json, _print_doctor)["passed"]:
+        raise typer.Exit(1)
+
+
+def _print_doctor(result: dict[str, Any]) -> None:
+    for check in result["checks"]:
+        line(f"{check['status']:8}{check['name']:9}{check['detail']}", STYLES[check["status"]])
