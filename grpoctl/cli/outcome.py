@@ -1,7 +1,6 @@
 """Running a command's work: messages on stderr, the result on stdout, and the exit status."""
 
 import json
-import math
 import signal
 import sqlite3
 import sys
@@ -9,7 +8,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import typer
 
@@ -35,7 +34,8 @@ def deliver(work: Callable[[], T], as_json: bool, show: Callable[[T], None]) -> 
         say(scrubbed_error("".join(traceback.format_exception(error))))
         _fail(f"Failed: {error!r}", error, 1, as_json)
     if as_json:
-        print(json.dumps(_finite(result), default=str))
+        finite = json.loads(json.dumps(result, default=str), parse_constant=lambda _: None)  # JSON has no NaN.
+        print(json.dumps(finite))
     else:
         show(result)
     return result
@@ -59,15 +59,6 @@ def _fail(message: str, error: BaseException, status: int, as_json: bool) -> NoR
     if as_json:
         print(json.dumps({"error": message.removeprefix("Error: ").removeprefix("Failed: ")}))
     raise typer.Exit(status)
-
-
-def _finite(value: Any) -> Any:
-    """Replace NaN and infinity, which JSON does not have."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 @contextmanager
