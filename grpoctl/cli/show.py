@@ -8,11 +8,12 @@ from rich.text import Text
 
 import grpoctl
 
+from ..core.figures import number
 from ..display.console import line, out, plain
 from .curve import reward_curve
 from .options import Json
 from .outcome import deliver, deliver_with_progress
-from .tables import number, print_result, print_table
+from .tables import print_result, print_table
 
 ROLE_STYLES = {"assistant": "bold green", "user": "bold blue"}
 COLUMNS = ("reward", "val/reward", "loss", "kl", "entropy", "groups_with_signal")

@@ -8,8 +8,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from ..core.figures import interval
-from ..core.figures import number as number
+from ..core.figures import interval, number
 from ..display.console import line, out, plain
 
 VERDICT_STYLES = {"better": "bold green", "worse": "bold red", "unclear": "bold yellow"}

@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 
 from .messages import Message
 from .settings import DataSettings, SandboxSettings
-from .task import Split as Split
-from .task import Task as Task
+from .task import Split, Task
 
 ScriptedPolicy = Callable[[list[dict[str, Any]]], str]
 

@@ -8,10 +8,10 @@ from statistics import fmean
 import pytest
 from scipy import stats
 
-from grpoctl.core.env import Task
 from grpoctl.core.episode import Episode, Turn
 from grpoctl.core.errors import UsageError
 from grpoctl.core.messages import Message
+from grpoctl.core.task import Task
 from grpoctl.reporting.intervals import Interval, mean_interval, t_quantile
 from grpoctl.reporting.statistics import pass_chances, summarise, task_means
 

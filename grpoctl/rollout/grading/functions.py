@@ -7,11 +7,12 @@ from functools import partial
 from itertools import chain
 from typing import Any, Self
 
-from ...core.env import Context, Task
+from ...core.env import Context
 from ...core.episode import Episode
 from ...core.errors import UsageError, unknown
 from ...core.progress import log
 from ...core.settings import RewardSettings
+from ...core.task import Task
 from ...inputs.code.plugins import RewardSpec, parse_reward
 from .arguments import column_for, completion_of, prompt_of, verl_columns, wanted_columns
 from .call import SUPPLIED, VERL, Request, Score
