@@ -2,7 +2,6 @@
 
 import difflib
 import importlib
-import sys
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -22,14 +21,6 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
         return UsageError(f"Unknown {kind} {name!r}. Did you mean {near[0]!r}?")
     listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
     return UsageError(f"Unknown {kind} {name!r}. " + (f"Choose from: {listed}." if names else "There are none."))
-
-
-def hide_if_broken(module: str) -> None:
-    """Make an optional library that raises on import look absent, since other libraries import it if it is there."""
-    try:
-        importlib.import_module(module)
-    except Exception:
-        sys.modules[module] = None  # type: ignore[assignment]
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

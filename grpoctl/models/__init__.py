@@ -1,8 +1,11 @@
 """Loading models and adapters, and computing log-probs."""
 
+import importlib
 import logging
-
-from ..core.errors import hide_if_broken
+import sys
 
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # On import it asks for optional kernels.
-hide_if_broken("bitsandbytes")  # Before PEFT looks for it.
+try:
+    importlib.import_module("bitsandbytes")
+except Exception:  # Make a broken install look absent, since PEFT imports it if it is there.
+    sys.modules["bitsandbytes"] = None  # type: ignore[assignment]

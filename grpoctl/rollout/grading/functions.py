@@ -1,5 +1,6 @@
 """Grading episodes with the functions that `--reward` names."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +20,6 @@ from .call import SUPPLIED, VERL, Request, Score
 from .pool import RewardPool
 from .process import Launcher
 from .rows import refuse_unreadable
-from .scores import with_scores
 from .waits import Waits
 from .worker import CallFailed, CallTimedOut
 
@@ -93,7 +93,7 @@ class RewardFunctions:
             begun.append(_Grading(self._pools[name], name, wanted, state, self.waits).begin(episodes, 1 + retries))
         scores = [list(chain.from_iterable(finish())) for finish in begun]
         return [
-            with_scores(episode, self._specs, _named_apart(episode, self._specs, own))
+            _with_scores(episode, self._specs, _named_apart(episode, self._specs, own))
             for episode, *own in zip(episodes, *scores, strict=True)
         ]
 
@@ -195,3 +195,26 @@ def _named_apart(episode: Episode, specs: Sequence[RewardSpec], scores: Sequence
     return [
         replace(score, metrics=renamed(spec.name, score.metrics)) for spec, score in zip(specs, scores, strict=True)
     ]
+
+
+def _with_scores(episode: Episode, specs: Sequence[RewardSpec], scores: Sequence[Score]) -> Episode:
+    """The episode with the reward and the success that follow from what each function gave it."""
+    values = [(spec, score.value) for spec, score in zip(specs, scores, strict=True) if score.value is not None]
+    reward = episode.reward
+    if values:
+        reward = (reward or 0.0) + sum(spec.weight * value for spec, value in values)
+    errors = [score.error for score in scores if score.error]
+    if reward is not None and not math.isfinite(reward):
+        errors.append(f"The weighted rewards add up to {reward}.")
+    if errors:
+        return replace(episode, outcome="error", reward=None, success=None, error="\n".join(errors), graded=True)
+    passed = [value >= 1 for spec, value in values if spec.weight > 0]
+    metrics = {name: value for score in scores for name, value in score.metrics.items()}
+    return replace(
+        episode,
+        reward=reward,
+        parts={**metrics, **episode.parts, **{spec.name: value for spec, value in values}},
+        success=all(passed) if episode.success is None and passed else episode.success,
+        info={**episode.info, **{name: value for score in scores for name, value in score.extras.items()}},
+        graded=True,
+    )
