@@ -1,7 +1,7 @@
 """The functions of the commands that take settings. Each returns what its command prints with --json."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -211,10 +211,8 @@ def _working(layer: Layer, create: bool = True) -> Iterator[tuple[Home, Layer]]:
             yield home, plain
 
 
-@contextmanager
-def _watching(on_progress: OnProgress | None) -> Iterator[OnProgress]:
-    with ExitStack() as held:
-        yield on_progress or held.enter_context(progress_display())
+def _watching(on_progress: OnProgress | None) -> AbstractContextManager[OnProgress]:
+    return nullcontext(on_progress) if on_progress else progress_display()
 
 
 def _new(layer: Layer, run: Run, *repeatable: str) -> Layer:

@@ -105,13 +105,10 @@ def progress_display() -> Iterator[OnProgress]:
         bars.TimeElapsedColumn(),
         bars.TimeRemainingColumn(),
     )
-    options = {
-        "transient": True,
-        "refresh_per_second": 2,
-        "speed_estimate_period": 3600,
-        "disable": not err.is_terminal or _in_a_notebook(),  # A kernel asks for colour, so passes for a terminal.
-    }
-    with bars.Progress(*columns, console=err, **options) as live:  # type: ignore[arg-type]
+    off = not err.is_terminal or _in_a_notebook()  # A kernel asks for colour, so passes for a terminal.
+    with bars.Progress(
+        *columns, console=err, transient=True, refresh_per_second=2, speed_estimate_period=3600, disable=off
+    ) as live:
         yield NotebookDisplay(live) if _in_a_notebook() else Display(live)
 
 

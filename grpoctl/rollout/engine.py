@@ -78,7 +78,7 @@ class Engine:
                     yield self._handle(*event)
                     continue
                 if self._sampler and self._sampling:
-                    self._answer(_advanced(self._sampler))
+                    self._advance(self._sampler)
                 yield None
 
     def _start(self, blank: Episode, attempt: int = 0) -> None:
@@ -134,7 +134,14 @@ class Engine:
             return None
         return event
 
-    def _answer(self, finished: list[Request]) -> None:
+    def _advance(self, sampler: Sampler) -> None:
+        """Let the sampler work a little, and wake the episodes whose replies it has finished."""
+        try:
+            finished = sampler.advance()
+        except RuntimeError as error:
+            if type(error).__name__ == "OutOfMemoryError":  # By name, as a script's pass has no torch.
+                raise RunError("Sampling ran out of memory. Resume with a lower --max-concurrency.") from None
+            raise
         for request in finished:
             rollout = self._sampling.pop(request)
             rollout.awaited_until = time.monotonic() + GATHER_SECONDS
@@ -166,15 +173,6 @@ class Engine:
         _join([rollout.thread for rollout in rollouts], LEAVE_SECONDS)
         _close([rollout.play for rollout in rollouts if rollout.thread.is_alive()])
         _join([rollout.thread for rollout in rollouts], LEAVE_SECONDS)  # Some were in their own close() all along.
-
-
-def _advanced(sampler: Sampler) -> list[Request]:
-    try:
-        return sampler.advance()
-    except RuntimeError as error:
-        if type(error).__name__ == "OutOfMemoryError":  # By name, as a script's pass has no torch.
-            raise RunError("Sampling ran out of memory. Resume with a lower --max-concurrency.") from None
-        raise
 
 
 def _close(plays: Iterable[Play]) -> None:

@@ -86,9 +86,8 @@ class ToolFormat:
 
     def read(self, ids: Sequence[int], reply: Message, tools: Tools, arguments: Mapping[str, Any]) -> Message:
         if self._native and reply.text:
-            read = self._read_native(
-                ids, tagged(reply), tools, self._render([_QUESTION], ask=True, arguments=arguments)
-            )
+            cue = self._render([_QUESTION], add_generation_prompt=True, **arguments)
+            read = self._read_native(ids, tagged(reply), tools, cue)
             if read.extra["tool_calls"] or not reply.thought:
                 return read
             return Message("assistant", tagged(reply), read.extra)  # A parser that gives up loses the opening tag.
@@ -113,7 +112,7 @@ class ToolFormat:
             text = self._spelling(_PROBE_CALL)
         except (TemplateError, TypeError):
             return False
-        cue = self._render([_QUESTION], ask=True)
+        cue = self._render([_QUESTION], add_generation_prompt=True)
         ids = self._tokenizer.encode(after_opening(text, cue) + self._around_reply[1], add_special_tokens=False)
         calls = self._read_native(ids, text, [_PROBE_TOOL], cue).extra["tool_calls"]
         return [call["function"] for call in calls] == [_PROBE_CALL["function"]]
@@ -157,14 +156,8 @@ class ToolFormat:
         framed = text.startswith(before) and text.endswith(after)
         return text[len(before) : len(text) - len(after)].strip() if framed else ""
 
-    def _render(
-        self,
-        messages: list[Json],
-        tools: Tools | None = None,
-        ask: bool = False,
-        arguments: Mapping[str, Any] | None = None,
-    ) -> str:
-        options = {"tools": tools, "tokenize": False, "add_generation_prompt": ask, **(arguments or {})}
+    def _render(self, messages: list[Json], /, **options: Any) -> str:
+        options = {"tools": None, "tokenize": False, "add_generation_prompt": False, **options}
         return str(self._tokenizer.apply_chat_template(messages, **options))
 
 

@@ -116,7 +116,7 @@ class Supervised:
         self._answers = link.socket.makefile("rb")
         self._largest = 2 * READ_BYTES + (settings.output_kb << 10)
         self._turn = threading.RLock()
-        self._closed = False
+        self.closed = False
         self._last_words: str | None = None
         workdir, python = self._exchange((_sources(), _plan(layout, settings)), settings.start_timeout)
         self.workdir, self.python = os.fsdecode(workdir), os.fsdecode(python)
@@ -136,7 +136,7 @@ class Supervised:
         return dict(sorted(zip(map(os.fsdecode, fields[::2]), fields[1::2], strict=True)))
 
     def close(self) -> None:
-        self._closed = True
+        self.closed = True
         with contextlib.suppress(OSError):
             # Unlike closing, this reaches the supervisor even if a fork of this process holds the socket too.
             self._link.socket.shutdown(socket.SHUT_WR)
@@ -145,10 +145,6 @@ class Supervised:
                 self._last_words = ""
                 with self._answers, self._link.socket:
                     self._last_words = self._link.end()
-
-    @property
-    def closed(self) -> bool:
-        return self._closed
 
     def __enter__(self) -> Self:
         return self
@@ -162,7 +158,7 @@ class Supervised:
     def _exchange(self, message: Any, timeout: float) -> list[bytes]:
         data = marshal.dumps(message, 2)  # Every Python reads version 2. Nothing is unmarshalled on the host.
         with self._turn:
-            if self._closed:
+            if self.closed:
                 raise RunError("The sandbox is closed.")
             try:
                 self._link.socket.settimeout(timeout)

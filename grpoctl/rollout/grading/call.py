@@ -106,17 +106,13 @@ class RewardCall:
         result = self._begin(request, log)
         return self._scores(runner.run(_wait(result)) if inspect.isawaitable(result) else result, log)
 
-    def faults(self, rows: Sequence[Mapping[str, Any]]) -> list[str | None]:
-        """Why the function's `check_row` refuses each row, if it does."""
-
-        def fault(row: Mapping[str, Any]) -> str | None:
-            try:
-                self.function.check_row(row)  # type: ignore[attr-defined]
-            except Exception as error:
-                return _reason(error)
-            return None
-
-        return list(map(fault, rows))
+    def fault(self, row: Mapping[str, Any]) -> str | None:
+        """Why the function's `check_row` refuses the row, if it does."""
+        try:
+            self.function.check_row(row)  # type: ignore[attr-defined]
+        except Exception as error:
+            return _reason(error)
+        return None
 
     async def awaited(self, request: Request) -> list[Score]:
         log = _Log(len(request.completions))
@@ -131,14 +127,12 @@ class RewardCall:
         count, result = log.count, _plain(result)
         values = [result] if self.needs.single else result
         if not isinstance(values, list | tuple):
-            return [
-                Score(error=f"The reward {self.name} returned {result!r:.80}, not a list of {count} values.")
-            ] * count
-        if len(values) != count:
-            return [
-                Score(error=f"The reward {self.name} returned {len(values)} values for {count} completions.")
-            ] * count
-        return [self._score(_plain(value), log, index) for index, value in enumerate(values)]
+            wrong = f"{result!r:.80}, not a list of {count} values"
+        elif len(values) != count:
+            wrong = f"{len(values)} values for {count} completions"
+        else:
+            return [self._score(_plain(value), log, index) for index, value in enumerate(values)]
+        return [Score(error=f"The reward {self.name} returned {wrong}.")] * count
 
     def _keywords(self, request: Request, log: "_Log") -> dict[str, Any]:
         state = SimpleNamespace(**request.trainer_state)

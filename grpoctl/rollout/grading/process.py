@@ -28,10 +28,6 @@ class Channel:
         self.socket, self._lines = end, end.makefile("rb")
 
     @classmethod
-    def open(cls, control: socket.socket) -> Self:
-        return cls(_offer(control))
-
-    @classmethod
     def accept(cls, control: socket.socket) -> Self:
         if (end := _accept(control)[1]) is None:
             raise EOFError
@@ -127,7 +123,7 @@ class Process:
         with self._lock:
             if not self._idle:
                 self._control.settimeout(timeout)
-                self._channels.append(Channel.open(self._control))
+                self._channels.append(Channel(_offer(self._control)))
                 self._idle.append(self._channels[-1])
             channel = self._idle.pop()
         if channel.socket.gettimeout() != timeout:

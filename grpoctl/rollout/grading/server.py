@@ -62,7 +62,7 @@ class _Server:
             channel.send(self._load(**message["load"]))
             return
         if "check" in message:
-            channel.send({"faults": self._calls[message["check"]].faults(message["rows"])})
+            channel.send({"faults": list(map(self._calls[message["check"]].fault, message["rows"]))})
             return
         request = Request(**message["call"])
         if (call := self._calls[request.name]).needs.is_async:
