@@ -35,6 +35,14 @@ def test_the_first_bad_row_is_named_with_its_reward(tmp_path):
                     functions.check_rows([*good[: 600 * (cell == "seven")], bad])
 
 
+def test_a_fault_that_gives_its_own_cure_gets_no_other(tmp_path):
+    with RewardFunctions(RewardSettings(functions=["choice"]), Context("o", tmp_path)) as functions:
+        with pytest.raises(UsageError, match=r"choice\.index_from=1 where 1 does\.$"):
+            functions.check_rows([Task("index", {"answer": 2})])
+        with pytest.raises(UsageError, match="Mend or remove that row"):
+            functions.check_rows([Task("words", {"answer": "a moss"})])
+
+
 @pytest.fixture
 def collect(cli, write):
     write("rows.jsonl", "\n".join(json.dumps({"prompt": f"Say {n}", "answer": n}) for n in [7, "few", 8, "many"]))

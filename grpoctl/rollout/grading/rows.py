@@ -38,7 +38,10 @@ def refuse_unreadable(worker: RewardWorker, name: str, needs: Needs, tasks: Sequ
     (place, fault), *rest = bad
     others = ", ".join([where.rpartition("/")[2] for where, _ in rest[:NAMED]] + ["..."] * (len(rest) > NAMED))
     also = f" Nor can it read {len(rest)} more: {others}" if rest else ""
+    refusal = f"{place}: the reward {name} cannot read this row: {fault}.{also}"
+    if "--reward-arg" in str(fault):  # It gives its own cure, and the rows may be fine.
+        raise UsageError(refusal)
     cure = f"Mend or remove {'those rows' if rest else 'that row'}"
     if required:
         cure += ", or name the reference with --answer COLUMN (COLUMN.KEY for a part of an object)"
-    raise UsageError(f"{place}: the reward {name} cannot read this row: {fault}.{also}\n{cure}.")
+    raise UsageError(f"{refusal}\n{cure}.")
