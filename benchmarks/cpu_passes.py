@@ -24,23 +24,9 @@ from workload import ENVIRONMENT, SHAPES, Shape, texts
 
 ALL_SHAPES = SHAPES | {"tiny": Shape(48, 4, 1)}
 OURS, OTHER = "all", "other"
-PASSES = ("llama", "flash", "linears", "packed")
-# Only `llama` calls `flash`, and only `linears` calls `packed`, so those go with them.
-GOES_WITH = {"llama": {"flash"}, "linears": {"packed"}}
-
-
-class PlainAttention:
-    """What would stand in for `FlashAttention`: the tree attention that other models have."""
-
-    def __init__(self, branches: Any, heads: int, key_heads: int, scale: float) -> None:
-        self.counts, self.scale = [heads, key_heads, key_heads], scale
-
-    def __call__(self, new: Any, heads: Any, layer: int) -> Any:
-        import torch
-
-        query, key, value = heads.view(1, len(heads), sum(self.counts), -1).transpose(1, 2).split(self.counts, 1)
-        outputs = new.attend(query, key, value, self.scale)
-        return (torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]).reshape(len(heads), -1)
+PASSES = ("llama", "linears", "packed")
+# Only `linears` calls `packed`, so that goes with it.
+GOES_WITH = {"linears": {"packed"}}
 
 
 def plain_linears(layers: list[Any]) -> Callable[[Any], Any]:
@@ -56,7 +42,7 @@ def without(name: str, chosen: str | None) -> Iterator[None]:
 
     The passes are chosen anew, and so checked and packed, unless they were last `chosen` for the same variant.
     """
-    from grpoctl.models.cpu import choice, flash, linears, llama, packed
+    from grpoctl.models.cpu import choice, linears, llama, packed
     from grpoctl.models.network import Network
 
     ran: set[str] = set()
@@ -67,13 +53,11 @@ def without(name: str, chosen: str | None) -> Iterator[None]:
 
     removals = {
         "llama": [patch.object(choice, "llama_forward", lambda _: None)],
-        "flash": [patch.object(llama, "FlashAttention", PlainAttention)],
         "linears": [patch.object(choice, "fuse", lambda _: None), patch.object(llama, "concatenated", plain_linears)],
         "packed": [patch.object(linears, "can_pack", lambda: False)],
     }
     watches = [
         watched("llama", llama.LlamaForward, "__call__"),
-        watched("flash", flash.FlashAttention, "__call__"),
         watched("linears", linears.FusedLinear, "compute"),
         watched("packed", packed.Packed, "matmul"),
     ]

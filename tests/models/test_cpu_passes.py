@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file
 
 from grpoctl.core.settings import LoraSettings, ModelSettings
 from grpoctl.models.base import describe_base
-from grpoctl.models.cpu import flash, linears, llama
+from grpoctl.models.cpu import linears, llama
 from grpoctl.models.cpu.packed import Packed, can_pack, pack
 from grpoctl.models.network import Network
 from grpoctl.models.policy import Policy
@@ -179,8 +179,6 @@ def test_a_model_that_fails_the_llama_check_still_has_every_layer_packed(tiny_mo
         (llama._Rotary, 0),
         (llama._RMSNorm, 1),
         (llama._SwiGLU, 0),
-        (flash._Attention, 1),
-        (flash._Attention, 2),
         (linears._Linear, 1),
         (linears._Linear, 2),  # The gradient of A, which is 0 for as long as B is.
         (linears._Linear, 3),

@@ -4,10 +4,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from rollout.rig import assert_same, load, stock, stock_logprobs, take_gradient, tokens
 
-from grpoctl.models.cpu.flash import PIECE
 from grpoctl.models.prefix.tree import CUT_AT, MERGE_UP_TO, PrefixTree
 
-EDGES = [edge + step for edge in (PIECE, 2 * PIECE, MERGE_UP_TO, CUT_AT) for step in (-1, 0, 1, 2)]
+EDGES = [edge + step for edge in (MERGE_UP_TO, CUT_AT) for step in (-1, 0, 1, 2)]
 LENGTHS = st.integers(1, 12) | st.sampled_from(EDGES)
 BRANCHES = st.lists(st.tuples(st.integers(0, 9), st.floats(0, 1), LENGTHS), min_size=1, max_size=6)
 

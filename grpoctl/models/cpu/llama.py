@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from ..prefix.attention import NewNodes
-from .flash import FlashAttention
 from .linears import FusedLinear, concatenated
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
@@ -67,23 +66,28 @@ class LlamaForward:
         nodes, rotated = len(hidden), self._heads + self._key_heads
         cos, sin = (part.view(nodes, 1, 2, -1) for part in self._body.rotary_emb(hidden, positions))
         sin = sin * torch.tensor([[-1.0], [1.0]])
-        attentions = [FlashAttention(new.branches, self._heads, self._key_heads, self._scale) for new in new_nodes]
         sizes, training = [new.size for new in new_nodes], torch.is_grad_enabled()
-        for index, layer in enumerate(self.layers):
+        for layer in self.layers:
             heads = layer.qkv(layer.first_norm(hidden))
             if layer.qk_norm:
                 first, values = heads.view(nodes, rotated + self._key_heads, -1).split([rotated, self._key_heads], 1)
                 heads = torch.cat([layer.qk_norm(first).flatten(1), values.flatten(1)], 1)
             heads = (_rotate_with_grad if training else _rotate)(heads, cos, sin, rotated)
             parts = heads.split(sizes) if len(sizes) > 1 else [heads]
-            outputs = [attend(new, part, index) for attend, new, part in zip(attentions, new_nodes, parts, strict=True)]
-            attended = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+            outputs = [block for new, part in zip(new_nodes, parts, strict=True) for block in self._attend(new, part)]
+            attended = (torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]).reshape(nodes, -1)
             if wanted is not None and layer is self.layers[-1]:  # No later layer reads the others.
                 hidden, attended = hidden.index_select(0, wanted), attended.index_select(0, wanted)
             hidden = layer.out(attended).add_(hidden)
             both = layer.gate_up(layer.second_norm(hidden))
             hidden = layer.down(_swiglu_with_grad(both) if training else _swiglu(both)).add_(hidden)
         return self._norm(hidden)
+
+    def _attend(self, new: NewNodes, heads: Tensor) -> list[Tensor]:
+        """`heads` [nodes, widths] has each node's query heads, then its key heads, then its value heads."""
+        counts = [self._heads, self._key_heads, self._key_heads]
+        query, key, value = heads.view(1, new.size, sum(counts), -1).transpose(1, 2).split_with_sizes(counts, 1)
+        return new.attend(query, key, value, self._scale)
 
 
 def llama_forward(model: Any) -> LlamaForward | None:

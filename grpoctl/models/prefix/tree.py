@@ -84,18 +84,13 @@ class PrefixTree:
 
 
 def blocks_of(branches: Iterable[Branch]) -> list[Block]:
-    return [block_of(run) for run in merged((piece for whole in branches for piece in _cut(whole)), MERGE_UP_TO)]
-
-
-def merged(branches: Iterable[Branch], most: int) -> list[list[Branch]]:
-    """Runs of branches with up to `most` nodes. A longer branch is a run of its own."""
     runs: list[list[Branch]] = []
-    for branch in branches:
-        if runs and branch.stop - runs[-1][0].start <= most:
+    for branch in (piece for whole in branches for piece in _cut(whole)):
+        if runs and branch.stop - runs[-1][0].start <= MERGE_UP_TO:
             runs[-1].append(branch)
         else:
             runs.append([branch])
-    return runs
+    return list(map(_block_of, runs))
 
 
 def _cut(branch: Branch) -> Iterator[Branch]:
@@ -107,7 +102,7 @@ def _cut(branch: Branch) -> Iterator[Branch]:
         yield Branch(ancestors, start, min(start + CUT_AT, branch.stop))
 
 
-def block_of(branches: list[Branch]) -> Block:
+def _block_of(branches: list[Branch]) -> Block:
     first, stop = branches[0].start, branches[-1].stop
     if len(branches) == 1 and not len(branches[0].ancestors):
         return Block(stop - first, slice(first, stop), None)
