@@ -149,7 +149,9 @@ class RolloutSettings(Section):
     max_concurrency: Width = about(64, "Episodes in play at once.")
     retries: Repeats = about(2, "Further tries after an environment or a reward function fails.")
     turn_timeout: Positive = about(900.0, "Seconds that the environment may take over one call, before it has failed.")
-    episode_timeout: Positive | None = about(None, "Seconds after which an episode gets no further turn.")
+    episode_timeout: Positive | None = about(
+        None, "Seconds after which an episode gets no further turn. Waiting for the policy's replies does not count."
+    )
 
 
 class SamplerSettings(Section):
@@ -229,6 +231,7 @@ class TrainSettings(Section):
         None, "Tokens in a forward pass. Unset: 640 on a CPU, 8,192 on a GPU, or 1.5 times the longest episode."
     )
     sharding: Literal["ddp", "fsdp2"] = about("ddp", "With several processes: each holds the model, or a share of it.")
+    lag: Annotated[int, Field(ge=0, le=1)] = about(0, "1 plays the next step's episodes while this step trains.")
     from_run: str | None = about(None, "A run whose stored episodes are the first training data.")
     allow_off_policy: bool = about(False, "Let `train --from-run` use episodes that another policy played.")
 

@@ -85,13 +85,16 @@ class Play:
         self._messages += shown
         self._prompt_messages = len(shown)
         outcome: Outcome = "max_turns"
+        deadline = self._began + (self.limits.episode_timeout or math.inf)
         for turn in range(self.limits.max_turns):
-            if turn and time.monotonic() - self._began > (self.limits.episode_timeout or math.inf):
+            if turn and time.monotonic() > deadline:
                 outcome = "timeout"
                 break
+            asked = time.monotonic()
             if (reply := player.reply(shown, restart)) is None:
                 outcome = "max_tokens"
                 break
+            deadline += time.monotonic() - asked  # How busy the sampler is must not decide an episode's score.
             self._messages.append(_stored(reply))
             self._turns += [reply.turn] if reply.turn else []
             heard = reply.parsed or (read_plain(reply.text) if env.tools else self._messages[-1])

@@ -3,6 +3,7 @@ import math
 import threading
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -176,6 +177,15 @@ def test_an_episode_out_of_time_gets_no_further_turn_and_is_scored(Tracked):
     Tracked.stop = lambda self: Step(reward=0.5)
     (episode,) = play(Tracked, say, episode_timeout=0.05)
     assert (episode.outcome, episode.reward, len(episode.messages)) == ("timeout", 1.5, 2)
+
+
+def test_waiting_for_the_sampler_does_not_count_against_the_episode_timeout(monkeypatch):
+    model, now = dictated(), [0.0]
+    advance = model.sampler.advance
+    model.sampler.advance = lambda: now.append(now[-1] + 1000) or advance()
+    monkeypatch.setattr("grpoctl.rollout.play.time", SimpleNamespace(monotonic=lambda: now[-1]))
+    (episode,) = play(talk(turns=3), model, episode_timeout=10)
+    assert (episode.outcome, len(episode.turns), episode.seconds) == ("finished", 3, 3000)
 
 
 @pytest.mark.parametrize("player", [lambda: say, dictated], ids=["script", "model"])
