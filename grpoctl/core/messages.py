@@ -18,6 +18,9 @@ PREFILL = "prefill"
 CALLS = "native_calls"
 """In the `extra` of a stored reply: its tool calls, where only the model's own format reads them from its text."""
 
+QUOTED = "quoted"
+"""True in the `extra` of an assistant message that an agent gave, and that was not sampled in this place."""
+
 THINK, END_THINK = "<think>", "</think>"
 # Fenced code and tool calls are matched only to be passed over: a tag in one is text.
 _TAGS = re.compile(r"</?think>|```.*?(?:```|\Z)|<(tool_call|function)[>=].*?(?:</\1>|\Z)", re.DOTALL)
@@ -105,7 +108,7 @@ def split_prefill(prompt: Sequence[Message]) -> tuple[Sequence[Message], str]:
 
 def unmarked(message: Mapping[str, Any], *more: str) -> dict[str, Any]:
     """A message's dict without grpoctl's own marks and the keys `more`, for a template, an endpoint or a function."""
-    return {key: value for key, value in message.items() if key not in (IN_THOUGHT, PREFILL, CALLS, *more)}
+    return {key: value for key, value in message.items() if key not in (IN_THOUGHT, PREFILL, CALLS, QUOTED, *more)}
 
 
 def with_system(prompt: Sequence[Message], system: str | None) -> list[Message]:

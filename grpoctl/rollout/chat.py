@@ -25,12 +25,16 @@ LONG_TEXT, MARGIN = 1 << 16, 256
 
 @dataclass(frozen=True)
 class Cue:
-    """A generation prompt: the template's `text`, the `prefill` after it, and the `ids` that both add."""
+    """A generation prompt: the template's `text`, the `prefill` after it, and the `ids` that both add.
+
+    `stop` strings end the reply to it, as the run's do.
+    """
 
     ids: list[int]
     text: str
     prefill: str
     arguments: Mapping[str, Any]
+    stop: Sequence[str] = ()
 
 
 class Chat:
@@ -45,7 +49,7 @@ class Chat:
         self.tokenizer = tokenizer
         self.max_context = max_context
         self._settings = settings = settings or RolloutSettings()
-        self.stop = StopStrings(tuple(settings.stop), self._decode) if settings.stop else None
+        self.stop = self.stopping()
         self._lock = threading.Lock()
         self._tools = ToolFormat(tokenizer)
         self._arguments = TemplateArguments(tokenizer, settings.chat_template_kwargs)
@@ -95,8 +99,18 @@ class Chat:
         # Some tokenizers drop the space that begins a text, so a prefill's last ids are decoded with what follows.
         lead = cue.ids[-8:] if cue.prefill else []
         text = self.text([*lead, *reply_ids]).removeprefix(self._decode(lead))
-        content = cue.prefill + cut_at(text, self._settings.stop)
+        content = cue.prefill + cut_at(text, [*self._settings.stop, *cue.stop])
         return Message("assistant", content, {IN_THOUGHT: True} if opens_thought(cue.text) else {})
+
+    def stopping(self, further: Sequence[str] = ()) -> StopStrings | None:
+        """The run's stop strings, and `further` ones."""
+        strings = (*self._settings.stop, *further)
+        return StopStrings(strings, self._decode) if strings else None
+
+    def call_opening(self, name: str | None) -> str:
+        """How this model begins any tool call, or a call of the tool `name`."""
+        with self._lock:
+            return self._tools.call_opening(self._escape(name))
 
     def text(self, reply_ids: Sequence[int]) -> str:
         if ending := self._ending(reply_ids):
@@ -149,6 +163,8 @@ class Chat:
         return after
 
     def _render(self, messages: Sequence[Message], arguments: Mapping[str, Any], ask: bool = True) -> str:
+        with self._lock:
+            messages = list(map(self._tools.structured, messages))
         shown = [self._escape(unmarked(message.to_dict(), TEMPLATE_ARGS)) for message in messages]
         try:
             with self._lock:

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 from ..core.env import Env
 from ..core.episode import Turn
 from ..core.errors import UsageError, unknown
-from ..core.messages import Message, split_prefill, unmarked
+from ..core.messages import CALLS, Message, split_prefill, tagged, unmarked
 from ..core.seeds import derive_seed
 from ..inputs.code.plugins import find_function, is_users
 from .samplers.sampler import Decoding, Request, Sampler, cut_at
-from .tools import Tools, tools_of
+from .tools import Tools, read_plain, tools_of
 
 if TYPE_CHECKING:
     from .chat import Chat, Cue
@@ -24,6 +24,15 @@ class Reply:
     cut_off: bool = False
     parsed: Message | None = None  # With its tool calls set apart, by a player that has its own format for them.
     extra: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def message(self) -> Message:
+        """The reply as it is stored, with any tool calls that grading, having no tokenizer, could not read from it."""
+        message = Message("assistant", self.text, self.extra)
+        calls = self.parsed.extra["tool_calls"] if self.parsed else None
+        if calls is not None and calls != read_plain(tagged(message)).extra["tool_calls"]:
+            return replace(message, extra={**message.extra, CALLS: calls})
+        return message
 
 
 class Player(Protocol):

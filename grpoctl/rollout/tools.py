@@ -11,9 +11,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
-from ..core.messages import END_THINK, THINK, Message, opens_thought, tagged
+from ..core.messages import END_THINK, QUOTED, THINK, Message, opens_thought, tagged
 
 Tools = Sequence[Mapping[str, Any]]
 Json = dict[str, Any]
@@ -53,6 +55,19 @@ def read_plain(text: str) -> Message:
         if not text[match.end() :].strip():
             text = text[: match.start()].rstrip()
     return Message("assistant", text, {"tool_calls": [call for _, call in found]})
+
+
+def write_plain(call: Mapping[str, Any]) -> str:
+    """A call in the plain format. A tag within it is escaped, so that it reads back."""
+    text = json.dumps({key: call["function"][key] for key in ("name", "arguments")}, ensure_ascii=False)
+    return "<tool_call>" + text.replace("tool_call>", "tool_call\\u003e") + "</tool_call>"
+
+
+def without_calls(text: str) -> str:
+    """A reply without its calls in the plain format, wherever they stand."""
+    for match, _ in reversed(_plain_calls(text)):
+        text = f"{text[: match.start()].rstrip()}\n{text[match.end() :].lstrip()}".strip()
+    return text
 
 
 def after_opening(reply: str, cue: str) -> str:
@@ -98,6 +113,21 @@ class ToolFormat:
         for match, call in reversed(_plain_calls(text) if self._native else []):
             text = text[: match.start()] + (self._spelling(call) or match[0]) + text[match.end() :]
         return text
+
+    def structured(self, message: Message) -> Message:
+        """A quoted reply with its calls set apart, where the template can write them itself."""
+        calls = read_plain(message.content).extra["tool_calls"] if message.extra.get(QUOTED) else []
+        if not (calls and self._native):
+            return message
+        return Message("assistant", without_calls(message.content), {**message.extra, "tool_calls": calls})
+
+    def call_opening(self, name: str | None) -> str:
+        """What every call begins with, or every call of the tool `name`."""
+        spell = self._spelling if self._native else write_plain
+        probes = [{"name": name or "a", "arguments": {"a": 1}}, {"name": name or "z", "arguments": {}}]
+        one, other = (spell({"type": "function", "function": probe}) for probe in probes)
+        shared = one[: sum(takewhile(bool, map(eq, one, other)))]
+        return shared.rstrip(' "{(<=')  # These usually share a token with what follows, so the model writes them.
 
     @cached_property
     def _native(self) -> bool:
