@@ -1,10 +1,9 @@
 """A sampler that asks inference servers. An episode stays on one, whose prefix cache holds its context."""
 
 import queue
-import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
 
 from ...core.errors import RunError
@@ -14,7 +13,6 @@ from .sampler import Request
 from .server_sync import Sync
 from .servers import Reply, Server, Unreachable
 
-TRIES = 3
 WAIT_SECONDS = 0.02
 
 
@@ -30,18 +28,20 @@ class ServerSampler:
     ) -> None:
         self._servers, self._sync, self._policy, self._awake = servers, sync, policy, awake
         self._homes: dict[object, Server] = {}
-        self._ended: queue.SimpleQueue[tuple[Request, Server, Reply | Exception]] = queue.SimpleQueue()
+        self._asked: dict[Future[Reply], tuple[Request, Server]] = {}
+        self._ended: queue.SimpleQueue[Future[Reply]] = queue.SimpleQueue()
 
     @contextmanager
     def serving(self) -> Iterator[None]:
         try:
             with self._awake():
                 self._sync.update(self._servers, self._policy())
-                yield
+                try:
+                    yield
+                finally:
+                    self._hang_up()
         except Unreachable as error:
             raise RunError(f"The sampler's server does not answer ({error}). Finished episodes are stored.") from None
-        finally:
-            self._homes, self._ended = {}, queue.SimpleQueue()
 
     def close(self) -> None:
         self._sync.withdraw(self._servers)
@@ -50,35 +50,39 @@ class ServerSampler:
         if self._homes.get(request.stream) not in self._servers:
             load = Counter(self._homes.values())
             self._homes[request.stream] = min(self._servers, key=load.__getitem__)
-        server, ended = self._homes[request.stream], self._ended
-        threading.Thread(target=lambda: ended.put((request, server, self._ask(server, request))), daemon=True).start()
+        server = self._homes[request.stream]
+        future = server.generate(request, self._sync.adapter)
+        self._asked[future] = request, server
+        future.add_done_callback(self._ended.put)
 
     def release(self, stream: object) -> None:
         self._homes.pop(stream, None)
 
     def advance(self) -> list[Request]:
+        """Wait a little for one reply, and give all that have come."""
+        ended = []
         with suppress(queue.Empty):
-            request, server, reply = self._ended.get(timeout=WAIT_SECONDS)
-            if isinstance(reply, Unreachable) and set(self._servers) - {server}:
-                if server in self._servers:
-                    log.warning(f"Going on without {reply}")
-                    self._servers.remove(server)
-                self.submit(request)
-            elif isinstance(reply, Exception):
-                raise reply
-            else:
-                for token, logprob in zip(*reply, strict=True):
-                    if not request.finished:  # A server that takes several tokens in a step runs past a stop string.
-                        request.ids.append(token)
-                        request.logprobs.append(logprob)
-                return [request]
-        return []
+            ended.append(self._ended.get(timeout=WAIT_SECONDS))
+            while True:
+                ended.append(self._ended.get_nowait())
+        return [request for future in ended if (request := self._finish(future))]
 
-    def _ask(self, server: Server, request: Request, tries: int = TRIES) -> Reply | Exception:
-        try:
-            return server.generate(request, self._sync.adapter)
-        except Exception as error:
-            if not isinstance(error, Unreachable) or tries == 1:
-                return error
-        time.sleep(0.2)
-        return self._ask(server, request, tries - 1)
+    def _finish(self, future: Future[Reply]) -> Request | None:
+        """Write a reply into its request. If its server is gone, ask another instead."""
+        request, server = self._asked.pop(future)
+        if isinstance(error := future.exception(), Unreachable) and set(self._servers) - {server}:
+            if server in self._servers:
+                log.warning(f"Going on without {error}")
+                self._servers.remove(server)
+            self.submit(request)
+            return None
+        for token, logprob in zip(*future.result(), strict=True):
+            if not request.finished:  # A server that takes several tokens in a step runs past a stop string.
+                request.ids.append(token)
+                request.logprobs.append(logprob)
+        return request
+
+    def _hang_up(self) -> None:
+        for future in self._asked:
+            future.cancel()
+        self._homes, self._asked, self._ended = {}, {}, queue.SimpleQueue()

@@ -104,7 +104,7 @@ class Sync:
 
     def _prove(self, server: Server, policy: Policy, max_gap: float) -> None:
         request = Request(None, _prompt(policy), TOKENS, 0, Decoding(TEMPERATURE))
-        ids, logprobs = server.generate(request, self.adapter)
+        ids, logprobs = server.generate(request, self.adapter).result()
         if max(ids) >= policy.network.config.vocab_size:
             raise RunError(f"Sync error: {server.url} serves another model than {policy.base.name}.")
         last, probe = self._probes.get(server), Probe(ids, torch.tensor(logprobs), _logprobs(policy, ids))

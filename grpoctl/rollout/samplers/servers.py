@@ -1,15 +1,25 @@
 """Inference servers over HTTP. Token ids go in and come out, and every sampling setting is sent."""
 
+import asyncio
+import json
 import os
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import httpx
+import aiohttp
 
 from ...core.errors import RunError
 from .sampler import Request
 
+T = TypeVar("T")
 Reply = tuple[list[int], list[float]]
+
+TRIES, PAUSE_SECONDS = 3, 0.2
+IDLE_SECONDS = 2  # Servers drop a connection after 5, and would lose a request that is sent on it just then.
 
 
 class Unreachable(Exception):
@@ -17,47 +27,82 @@ class Unreachable(Exception):
 
 
 class Server:
-    """A thread-safe client of one server. `adapter` is the name of a loaded one, or None for the base."""
+    """A thread-safe client of one server, with one thread for all its requests.
+
+    `adapter` is the name of a loaded one, or None for the base.
+    """
 
     key_variable = ""
 
     def __init__(self, url: str, timeout: float) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         self._key = os.environ.get(self.key_variable, "").strip()
-        self._client = httpx.Client(
-            base_url=self.url,
-            timeout=httpx.Timeout(timeout, connect=10),
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self._session = self._start(self._open(timeout)).result()
+
+    def close(self) -> None:
+        self._start(self._shut()).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def call(self, path: str, body: dict[str, Any] | None = None) -> str:
+        """The text of the answer to a POST, or without `body` to a GET."""
+        return self._start(self._call(path, body)).result()
+
+    def generate(self, request: Request, adapter: str | None) -> Future[Reply]:
+        """Ask for a reply. Cancelling the future hangs up, upon which the server stops working on it."""
+        return self._start(self._reply(request, adapter))
+
+    def _start(self, work: Coroutine[None, None, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    async def _open(self, timeout: float) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS),
+            timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=10),
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=False,  # A proxy for the internet cannot reach a cluster's own hosts.
         )
 
-    def close(self) -> None:
-        self._client.close()
+    async def _shut(self) -> None:
+        unfinished = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in unfinished:
+            task.cancel()
+        await asyncio.gather(*unfinished, return_exceptions=True)
+        await self._session.close()
 
-    def call(self, path: str, body: dict[str, Any] | None = None) -> httpx.Response:
+    async def _call(self, path: str, body: dict[str, Any] | None = None) -> str:
+        method = "GET" if body is None else "POST"
         try:
-            response = self._client.get(path) if body is None else self._client.post(path, json=body)
-        except httpx.TransportError as error:
+            async with self._session.request(method, self.url + path, json=body, allow_redirects=False) as response:
+                said = (await response.read()).decode(errors="replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
             raise Unreachable(f"{self.url}: {type(error).__name__}") from None
-        if response.is_success:
-            return response
-        said = response.text.replace(self._key or "\0", "<key>")
-        fault = f"{self.url}{path} answered {response.status_code}: {said:.300}"
-        raise (
-            Unreachable(fault) if response.is_server_error else RunError(f"{fault}\nSee docs/scaling.md for its flags.")
-        )
+        if response.status < 300:
+            return said
+        said = said.replace(self._key or "\0", "<key>")
+        fault = f"{self.url}{path} answered {response.status}: {said:.300}"
+        raise Unreachable(fault) if response.status >= 500 else RunError(f"{fault}\nSee docs/scaling.md for its flags.")
 
-    def generate(self, request: Request, adapter: str | None) -> Reply:
-        try:
-            ids, logprobs = self._generate(request, adapter)
-            if 0 < len(ids) == len(logprobs) <= request.max_new_tokens:
+    async def _reply(self, request: Request, adapter: str | None) -> Reply:
+        for _ in range(TRIES - 1):
+            with suppress(Unreachable):
+                return await self._checked(request, adapter)
+            await asyncio.sleep(PAUSE_SECONDS)
+        return await self._checked(request, adapter)
+
+    async def _checked(self, request: Request, adapter: str | None) -> Reply:
+        with suppress(ValueError, LookupError, TypeError):
+            most = request.max_new_tokens  # A caller may lower it meanwhile.
+            ids, logprobs = await self._generate(request, adapter)
+            if 0 < len(ids) == len(logprobs) <= most:
                 return list(map(int, ids)), list(map(float, logprobs))
-        except (ValueError, LookupError, TypeError):
-            pass
         raise RunError(f"{self.url} did not give token ids with their log-probs. It may be too old, or another kind.")
 
-    def _generate(self, request: Request, adapter: str | None) -> Reply:
+    async def _generate(self, request: Request, adapter: str | None) -> Reply:
         raise NotImplementedError
 
     def load_adapter(self, name: str, folder: Path) -> None:
@@ -92,12 +137,12 @@ class Vllm(Server):
     key_variable = "VLLM_API_KEY"
     _base: str | None = None
 
-    def _generate(self, request: Request, adapter: str | None) -> Reply:
+    async def _generate(self, request: Request, adapter: str | None) -> Reply:
         if self._base is None:
-            self._base = self.call("/v1/models").json()["data"][0]["id"]  # Adapters are listed after it.
+            self._base = json.loads(await self._call("/v1/models"))["data"][0]["id"]  # Adapters are listed after it.
         body = {"model": adapter or self._base, "prompt": list(request.context), "max_tokens": request.max_new_tokens}
         body |= {"seed": request.seed, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
-        choice = self.call("/v1/completions", body | _sampling(request)).json()["choices"][0]
+        choice = json.loads(await self._call("/v1/completions", body | _sampling(request)))["choices"][0]
         return choice["token_ids"], choice["logprobs"]["token_logprobs"]
 
     def load_adapter(self, name: str, folder: Path) -> None:
@@ -114,12 +159,12 @@ class Vllm(Server):
 class Sglang(Server):
     key_variable = "SGLANG_API_KEY"
 
-    def _generate(self, request: Request, adapter: str | None) -> Reply:
+    async def _generate(self, request: Request, adapter: str | None) -> Reply:
         # Its ignore_eos also turns off the stop ids.
         own = {"max_new_tokens": request.max_new_tokens, "ignore_eos": not request.decoding.stop_ids}
         body: dict[str, Any] = {"input_ids": list(request.context), "lora_path": adapter, "return_logprob": True}
         body["sampling_params"] = _sampling(request) | own | {"sampling_seed": request.seed % 2**31}
-        entries = self.call("/generate", body).json()["meta_info"]["output_token_logprobs"]
+        entries = json.loads(await self._call("/generate", body))["meta_info"]["output_token_logprobs"]
         return [entry[1] for entry in entries], [entry[0] for entry in entries]
 
     def load_adapter(self, name: str, folder: Path) -> None:

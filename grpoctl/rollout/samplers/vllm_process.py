@@ -1,5 +1,6 @@
 """A vLLM server of our own, on loopback. It ends with this process, however that ends."""
 
+import json
 import os
 import shutil
 import signal
@@ -151,7 +152,7 @@ def awake(server: Vllm) -> Iterator[None]:
     import torch
 
     torch.cuda.empty_cache()
-    if server.call("/is_sleeping").json()["is_sleeping"]:
+    if json.loads(server.call("/is_sleeping"))["is_sleeping"]:
         server.call("/wake_up", {})
     yield
     put_to_sleep(server)
