@@ -2,7 +2,7 @@
 
 import unicodedata
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from grpoctl import Env, Message, Split, Step, Task, UsageError, content_id, prompt_of, read_tasks
@@ -27,23 +27,32 @@ class Prompts(Env):
         data, training = self.context.data, self.context.training
         if data.path is None:
             raise UsageError("The prompts environment needs a file. Give it with --data FILE.")
-        tasks = read_tasks(data.path, data)
+        tasks = self.read(data.path)
         if any(task.data.get("split") is not None for task in tasks):
             splits: Splits = {"train": [], "val": [], "test": []}
             for task in tasks:
                 splits[named_split(task)].append(task)
         elif not training:
-            return read_tasks(data.eval_path, data) if data.eval_path and split == "val" else tasks
+            return self.read(data.eval_path) if data.eval_path and split == "val" else tasks
         else:
-            splits = _by_hash(tasks, 0 if data.eval_path else data.holdout)
+            splits = _by_hash(tasks, 0 if data.eval_path else data.holdout, self._place)
         if data.eval_path:
-            splits["val"] = read_tasks(data.eval_path, data)
-        splits = _disjoint(splits)
+            splits["val"] = self.read(data.eval_path)
+        splits = _disjoint(splits, self._place)
         if training:
             if data.holdout == 0 and not data.eval_path:
                 splits["val"], splits["test"] = [], []
             _check_sizes(splits, data.path, expect_held_out=data.holdout > 0)
         return splits[split]
+
+    def read(self, path: str) -> list[Task]:
+        return read_tasks(path, self.context.data)
+
+    def identity(self, task: Task) -> object:
+        """What keeps tasks in one split: a prompt that differs only in case, spacing, Unicode form or being a chat."""
+        prompt = task.data["prompt"]
+        texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
+        return [unicodedata.normalize("NFKC", text).casefold().split() for text in texts]
 
     def prompt(self, task: Task) -> list[Message]:
         return prompt_of(task)
@@ -54,6 +63,10 @@ class Prompts(Env):
     def step(self, reply: Message) -> Step:
         return Step(done=True)
 
+    def _place(self, task: Task) -> float:
+        """A number from 0 to 1."""
+        return int(content_id(self.identity(task)), 16) / 16**16
+
 
 def named_split(task: Task) -> Split:
     value = task.data.get("split")
@@ -63,17 +76,9 @@ def named_split(task: Task) -> Split:
     return _SPLIT_NAMES[name]
 
 
-def _place(task: Task) -> float:
-    """A number from 0 to 1 that prompts share if they differ only in case, spacing, Unicode form or being a chat."""
-    prompt = task.data["prompt"]
-    texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
-    words = [unicodedata.normalize("NFKC", text).casefold().split() for text in texts]
-    return int(content_id(words), 16) / 16**16
-
-
-def _by_hash(tasks: list[Task], share: float) -> Splits:
+def _by_hash(tasks: list[Task], share: float, place_of: Callable[[Task], float]) -> Splits:
     """Fixed cuts, not quantiles, so that adding rows moves no held-out prompt into training."""
-    places = [_place(task) for task in tasks]
+    places = [place_of(task) for task in tasks]
     ordered = sorted(set(places))
     test_below, val_from = 0.0, 2.0
     if share and len(ordered) >= 3:  # In a small file the cuts move until each split has a prompt.
@@ -86,12 +91,12 @@ def _by_hash(tasks: list[Task], share: float) -> Splits:
     return splits
 
 
-def _disjoint(splits: Splits) -> Splits:
+def _disjoint(splits: Splits, place_of: Callable[[Task], float]) -> Splits:
     """A prompt that was put in several splits stays in the one that is held out most."""
     kept: Splits = {}
     taken: set[float] = set()
     for split in ("test", "val", "train"):
-        placed = [(task, _place(task)) for task in splits[split]]
+        placed = [(task, place_of(task)) for task in splits[split]]
         kept[split] = [task for task, place in placed if place not in taken]
         if dropped := [task for task, place in placed if place in taken]:
             warnings.warn(

@@ -39,6 +39,9 @@ def storable(layer: Layer, home: Home) -> tuple[Layer, Objects]:
             value = os.fspath(value)
         elif key == "reward.functions" and not isinstance(value, str | None):
             value = _rewards(value, objects)
+        elif key == "env.tools" and not isinstance(value, str | None):
+            tools = value if isinstance(value, Iterable) else [value]
+            value = [tool if isinstance(tool, str) else _named(tool, "tool", objects) for tool in tools]
         elif key in CODE and not isinstance(value, str | None):
             value = _named(value, CODE[key], objects)
         elif key in DATA and not isinstance(value, str | None):

@@ -27,6 +27,8 @@ ENVIRONMENT = {
     "--env-arg": Option(
         "env.args.", list[str], "KEY=VALUE", "An argument of the environment, or env:NAME for a secret."
     ),
+    "--tool": Option("env.tools", list[str], "FILE.py:FUNCTION", "A function that the policy may call. Repeatable."),
+    "--mcp": Option("env.mcp", list[str], "CMD|URL", "An MCP server whose tools the policy may call. Repeatable."),
     "--data": Option("data.path", str, "FILE", "A file of prompts, or a Hub data set. Implies --env prompts."),
     "--eval-data": Option("data.eval_path", str, "FILE", "A file that is the val split."),
     "--prompt": Option("data.prompt", str, "COLUMN|TEMPLATE", "The prompt's column, or text with {column} places."),

@@ -65,7 +65,7 @@ def without(layer: Layer, *prefixes: str) -> Layer:
 def build(layer: Layer) -> Settings:
     nested: dict[str, Any] = {}
     for key, value in layer.items():
-        if key == "rollout.stop" and isinstance(value, str):  # Its commas and spaces are text.
+        if key in ("rollout.stop", "env.mcp") and isinstance(value, str):  # Its commas and spaces are text.
             value = [value]
         elif key in FIELDS and get_origin(FIELDS[key].annotation) is list and isinstance(value, str | int):
             value = [item.strip() for item in str(value).split(",") if item.strip()]

@@ -36,6 +36,15 @@ class RunSettings(Section):
 class EnvSettings(Section):
     name: str = about("extract", "A built-in or installed environment, or FILE.py:CLASS.")
     args: dict[str, Any] = about({}, "Keyword arguments of the environment's class.")
+    tools: list[Text] = about([], "Functions that the policy may call, each FILE.py:FUNCTION or MODULE:FUNCTION.")
+    mcp: list[Text] = about([], "MCP servers whose tools it may call, each a shell command or a URL.")
+    mcp_shared: bool | None = about(
+        None, "All episodes use one session of each server. Unset: where all its tools are marked read-only."
+    )
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.mcp)
 
 
 class DataSettings(Section):

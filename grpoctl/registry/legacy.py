@@ -10,6 +10,8 @@ HASH_TABLES = ("played_with", "hashes", "pins")
 """The parts of a run's provenance that map an input's key, KIND or KIND:NAME, to its hash."""
 PHRASES = {
     "env_code": "the environment's code",
+    "tool_code": "the tools' code",
+    "tools": "the list of tools",
     "policy_code": "the policy's code",
     "teacher_code": "the teacher's code",
     "start_adapter": "the starting adapter",

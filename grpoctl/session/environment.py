@@ -5,7 +5,6 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,17 +13,19 @@ from ..core.errors import UsageError, unknown
 from ..core.messages import Message, with_system
 from ..core.settings import Settings
 from ..core.task import SPLITS, Split, Task
-from ..inputs.code.plugins import find_env, instantiate
+from ..inputs.code.plugins import instantiate
 from ..inputs.data.chats import refuse_markup
 from ..inputs.data.columns import at
 from ..inputs.data.tasks import numbered
+from ..inputs.tools.toolkit import Toolkit, env_with_tools
+from ..inputs.tools.trl_classes import TrlEnv
 from ..registry.home import Home
 from ..registry.verdicts import Verdicts
 from ..rollout.grading.functions import RewardFunctions
 from ..rollout.grading.judge import Judge
 from ..rollout.passes import Grading
 from ..rollout.ray_envs import remote_envs
-from ..rollout.tools import with_tools
+from ..rollout.tools import Tools, with_tools
 from ..sandbox.choose import remove_leftovers
 from .data.layouts import announce
 from .settings.remote import open_judge
@@ -35,16 +36,21 @@ if TYPE_CHECKING:
 
 class Environment:
     def __init__(
-        self, settings: Settings, context: Context, rewards: RewardFunctions | None, judge: Judge | None
+        self,
+        settings: Settings,
+        context: Context,
+        rewards: RewardFunctions | None,
+        judge: Judge | None,
+        toolkit: Toolkit,
     ) -> None:
-        self.env_class = find_env(settings.env.name)
+        self.env_class = env_with_tools(settings.env.name, settings.env.has_tools)
         self.rewards, self.judge = rewards, judge
         self._name, self._system = settings.env.name, settings.rollout.system
         self._tasks: dict[Split, list[Task]] = {}
         self._data, self._retries = settings.data, settings.rollout.retries
         self.originals: dict[str, str] = {}  # The id that the environment gave each task, which repeats share.
         _check_arguments(self.env_class, settings.env.args)
-        self._make_here = partial(instantiate, self.env_class, settings.env.args, context)
+        self._make_here = lambda: toolkit.equip(instantiate(self.env_class, settings.env.args, context))
         self.make_env: Callable[[], Env] = self._make_here
 
     def require_reward(self) -> None:
@@ -73,6 +79,10 @@ class Environment:
             self.originals |= {kept.id: task.id for kept, task in zip(self._tasks[split], tasks, strict=True)}
         return self._tasks[split]
 
+    def tools(self) -> Tools:
+        with self._idle_env() as env:
+            return env.tools
+
     def prompts(self, tasks: Sequence[Task]) -> list[list[Message] | None]:
         """Each task's prompt, where the environment can tell it without a reset."""
         with self._idle_env() as env:
@@ -86,7 +96,7 @@ class Environment:
         """
         with_columns = self._whole_file(tasks)
         if self.rewards:
-            self.rewards.check(with_columns)
+            self.rewards.check(with_columns, environments=issubclass(self.env_class, TrlEnv))
         if self.judge:
             self.judge.check(with_columns)
         if self.rewards and not stored:
@@ -137,7 +147,8 @@ def open_environment(settings: Settings, owner: str, home: Home) -> Iterator[Env
         with ExitStack() as held:
             judge = held.enter_context(open_judge(settings, Verdicts(home.path)))
             rewards = held.enter_context(RewardFunctions(settings.reward, context))
-            environment = Environment(settings, context, rewards if settings.reward.functions else None, judge)
+            toolkit = Toolkit(settings.env, settings.rollout.turn_timeout, held)
+            environment = Environment(settings, context, rewards if settings.reward.functions else None, judge, toolkit)
             if settings.ray.address:
                 environment.make_env = held.enter_context(remote_envs(settings.ray, settings.env, context))
             yield environment

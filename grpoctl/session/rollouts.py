@@ -46,6 +46,8 @@ class Rollouts:
         if tasks and not self._success_checked and not run_log.episodes.count():
             check_success_name(settings, Prober(self._environment, settings, tasks[:1]).samples())
             self._success_checked = True
+        if settings.env.has_tools:
+            run_log.pin("tools", self._environment.tools())
         run_log.pin(what, [(task.id, dict(task.data)) for task in tasks])
         return tasks
 

@@ -15,6 +15,7 @@ from typing import Any, cast
 
 from ...core.env import Context, Env
 from ...core.errors import UsageError, unknown
+from ..tools.trl_classes import as_env, written_for_trl
 from .fingerprints import Fingerprint
 from .objects import find_object, is_object
 from .user_code import (
@@ -59,6 +60,8 @@ def find_env(spec: str) -> type[Env]:
         raise UsageError(f"{unknown('environment', spec, installed)} Your own is FILE.py:CLASS.")
     if not isinstance(found, type):
         raise UsageError(f"{spec} is not a class. An environment is a class with reset(task) and step(reply).")
+    if written_for_trl(found):
+        return as_env(found, find_env("prompts"))
     for method in ("reset", "step"):
         if getattr(found, method, None) in (None, getattr(Env, method)):
             raise UsageError(f"{spec} has no {method} method. An environment needs reset(task) and step(reply).")

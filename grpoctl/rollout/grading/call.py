@@ -17,6 +17,7 @@ from pydantic import ValidationError
 from ...core.env import Context
 from ...core.errors import UsageError, unknown
 from ...core.messages import unmarked
+from ...inputs.tools.snapshots import stand_in
 
 SUPPLIED = frozenset(
     {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra", "run_context"}
@@ -24,7 +25,10 @@ SUPPLIED = frozenset(
 VERL = ("data_source", "ground_truth", "extra_info")
 """The columns that verl gives beside `solution_str`. A function of a batch takes each with an `s`."""
 
-_REPLIES = frozenset({"completion", "completions", "completion_ids"})
+ENVIRONMENTS = "environments"
+"""Given only where the environment is a class written for TRL. Elsewhere it may be a column."""
+
+_REPLIES = frozenset({"completion", "completions", "completion_ids", ENVIRONMENTS})
 _VERL_REPLIES = frozenset({"solution_str", "solution_strs"})
 
 
@@ -52,6 +56,7 @@ class Request:
     completion_ids: list[list[int]]
     columns: dict[str, Any]
     trainer_state: dict[str, Any]
+    environments: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -125,6 +130,8 @@ class RewardCall:
 
     def _scores(self, result: Any, log: "_Log") -> list[Score]:
         count, result = log.count, _plain(result)
+        if log.missed:
+            return [Score(error=f"The reward {self.name} went on after it failed to read {log.missed[0]}.")] * count
         values = [result] if self.needs.single else result
         if not isinstance(values, list | tuple):
             wrong = f"{result!r:.80}, not a list of {count} values"
@@ -138,6 +145,8 @@ class RewardCall:
         state = SimpleNamespace(**request.trainer_state)
         keywords = self._trl_keywords(request) | {"trainer_state": state, "log_metric": log.metric}
         keywords |= {"log_extra": log.extra, **self.args}
+        if request.environments:
+            keywords[ENVIRONMENTS] = [stand_in(state, log.missed) for state in request.environments]
         if "run_context" in self.parameters:
             keywords["run_context"] = self.context
         keywords = {name: value for name, value in keywords.items() if self.needs.any_column or name in self.parameters}
@@ -185,6 +194,7 @@ class _Log:
     count: int
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[Any]] = field(default_factory=dict)
+    missed: list[str] = field(default_factory=list)
 
     def metric(self, name: str, value: float) -> None:
         if math.isfinite(value):

@@ -15,8 +15,9 @@ from ...core.progress import log
 from ...core.settings import RewardSettings
 from ...core.task import Task
 from ...inputs.code.plugins import RewardSpec, parse_reward
+from ...inputs.tools.snapshots import STATE
 from .arguments import column_for, completion_of, prompt_of, verl_columns, wanted_columns
-from .call import SUPPLIED, VERL, Request, Score
+from .call import ENVIRONMENTS, SUPPLIED, VERL, Request, Score
 from .pool import RewardPool
 from .process import Launcher
 from .rows import refuse_unreadable
@@ -51,20 +52,29 @@ class RewardFunctions:
         for pool in set(self._pools.values()):
             pool.close()
 
-    def check(self, tasks: Sequence[Task]) -> None:
-        """Refuse tasks that the functions cannot grade. Any task that lacks one of their columns now has None."""
+    def check(self, tasks: Sequence[Task], environments: bool = False) -> None:
+        """Refuse tasks that the functions cannot grade. Any task that lacks one of their columns now has None.
+
+        With `environments`, the episodes will have what that argument is made of.
+        """
         if not tasks:
             return
         first = {column: task for task in reversed(tasks) for column in task.data}
         for name, needs in self._needs.items():
-            for column in sorted(first.keys() & (SUPPLIED | ({"completion"} if needs.single else set()))):
+            given = {*SUPPLIED, *["completion"] * needs.single, *[ENVIRONMENTS] * environments}
+            for column in sorted(first.keys() & given):
                 raise UsageError(
                     f"{first[column].source or 'Task ' + first[column].id}: the column {column!r} has the name of an "
                     f"argument that the reward {name} is given. Rename the column."
                 )
             if needs.verl:
                 self._check_verl(name, tasks)
-            for argument in needs.required:
+            if ENVIRONMENTS in needs.required and ENVIRONMENTS not in {*given, *first}:
+                raise UsageError(
+                    f"The reward {name} needs `environments`, which are objects of a class written for TRL's "
+                    "environment_factory. Name that class with --env FILE.py:CLASS."
+                )
+            for argument in (argument for argument in needs.required if argument not in given):
                 if column_for(argument, first) is None and not (needs.verl and argument in VERL):
                     raise UsageError(
                         f"The reward {name} needs {argument!r}, which is no column of the tasks "
@@ -162,6 +172,7 @@ class _Grading:
             completion_ids=[[token for turn in episode.turns for token in turn.reply_ids] for episode in episodes],
             columns=self.columns,
             trainer_state=self.state,
+            environments=[episode.info[STATE] for episode in episodes if STATE in episode.info],
         )
 
 

@@ -54,12 +54,24 @@ def reward_conditions(run: Run) -> Conditions:
     return {
         describe("env_code"): _code(settings["env"]["name"], hashes.get("env_code")),
         "env.args": settings["env"]["args"],
+        **_tool_conditions(run),
         "rewards": {reward.name: reward.weight for reward in rewards},
         "reward.args": settings["reward"]["args"],
         "judge": settings["judge"]["model"],
         **({f"judge.{key}": settings["judge"][key] for key in JUDGING} if settings["judge"]["model"] else {}),
         **{describe(key): value[:8] for key, value in hashes.items() if of_a_reward(key)},
         **{describe(key): _code(target, hashes.get(key)) for key, target in code.items()},
+    }
+
+
+def _tool_conditions(run: Run) -> Conditions:
+    """Code counts by its hash, and a server by the tools that it listed: it may have moved to another address."""
+    names = [spec.rpartition(":")[2] for spec in run.settings["env"].get("tools", [])]
+    hashes = {"tool_code": run.hashes.get("tool_code"), "tools": run.provenance.get("pins", {}).get("tools")}
+    return {
+        "env.tools": names,
+        "the number of MCP servers": len(run.settings["env"].get("mcp", [])),
+        **{describe(key): value[:8] for key, value in hashes.items() if value},
     }
 
 

@@ -11,6 +11,7 @@ from ...core.errors import UsageError
 from ...core.progress import log
 from ...core.settings import Settings
 from ...inputs.code.plugins import GLOBALS, code_hash, parse_reward, reward_hashes
+from ...inputs.tools.toolkit import tools_hash
 from ...registry.files import digest
 from ...registry.legacy import describe as describe
 from .references import Reference
@@ -50,6 +51,7 @@ def input_hashes(settings: Settings, start: Reference) -> dict[str, str]:
     """The hash of each input that the settings name, by its key."""
     hashes = {
         "env_code": code_hash(settings.env.name),
+        "tool_code": tools_hash(settings.env),
         "policy_code": code_hash(settings.rollout.policy or ""),
         "teacher_code": code_hash(settings.teacher.policy or ""),
         "start_adapter": start.fingerprint(),

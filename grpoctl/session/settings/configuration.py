@@ -14,6 +14,8 @@ from ...core.progress import log
 from ...core.settings import Settings
 from ...inputs.code.plugins import absolute, find_env, parse_reward
 from ...inputs.config import DEFAULT_CONFIG, read_config, read_recipe
+from ...inputs.tools.mcp_commands import from_anywhere
+from ...inputs.tools.toolkit import env_with_tools
 from ...registry.home import Home
 from ...registry.runs import TRAINING_KINDS, Run, all_runs
 from ...rollout.grading.success import carried_over
@@ -93,6 +95,8 @@ def configure(
         if dropped := [key for key in COLUMNS if inherited.get(key) and key not in given]:
             log.info(f"Not inherited, as it was chosen for another file: {', '.join(dropped)}.")
         inherited = without(inherited, *COLUMNS)
+    if _has_tools(given) and not _has_tools(inherited) and inherited.get("env.name") == "prompts":
+        inherited = without(inherited, "rollout.max_turns")  # With its one turn, no result would ever be read.
     chosen = _merge(inherited, given)
     if chosen.get("env.name") != inherited.get("env.name"):  # Its lengths and sizes were for the other environment.
         chosen = _merge(without(inherited, "rollout", "eval"), given)
@@ -104,7 +108,7 @@ def configure(
         chosen.setdefault("env.name", "prompts")
     if "env.name" not in chosen:
         chosen = _merge(_latest_environment(home), chosen)
-    env_class = find_env(chosen["env.name"])
+    env_class = env_with_tools(chosen["env.name"], _has_tools(chosen))
     for key, flag in {"data.path": "--data", "data.eval_path": "--eval-data"}.items():
         if chosen.get(key) and not env_class.reads_data:
             raise UsageError(f"{chosen['env.name']} does not read {flag}. Your own class does with reads_data = True.")
@@ -115,6 +119,7 @@ def configure(
     below = flatten(env_class.defaults) | (flatten(env_class.cpu_defaults) if device == "cpu" else {})
     below = without(below, "train") if kind in WARM_STARTS else below  # An environment's rate and length are GRPO's.
     settings = build(_merge(dict(defaults or {}), below, chosen))
+    _check_tools(settings)
     return changed(settings, _decided(settings, kind, start, device)), start
 
 
@@ -124,6 +129,7 @@ def moved(stored: Settings, asked: Mapping[str, Any]) -> Settings:
     if fixed := without(layer, *MOVABLE):
         raise UsageError(f"A resume cannot change {min(fixed)}, only: {', '.join(MOVABLE)}.")
     settings = changed(stored, layer)
+    _check_tools(settings)
     return changed(settings, settled_sampler(settings, settings.model.device)) if layer else settings
 
 
@@ -137,12 +143,30 @@ def absolute_reward(spec: str) -> str:
     return spec.replace(target, absolute(target), 1)
 
 
+def _has_tools(layer: Layer) -> bool:
+    return bool(layer.get("env.tools") or layer.get("env.mcp"))
+
+
+def _check_tools(settings: Settings) -> None:
+    if settings.env.has_tools and not has_tasks(settings):
+        raise UsageError(
+            "--tool and --mcp are for playing tasks, and there are none. Give a file of them with --set "
+            "data.path=FILE. Examples to learn from show their tools in a column `tools`."
+        )
+    if settings.env.has_tools and settings.ray.address:
+        raise UsageError("--tool and --mcp run in this process, so they cannot go with --ray. Leave that out.")
+
+
 def _normalised(layer: Layer) -> Layer:
     """Make paths absolute, so that a resume works from any folder."""
     settings, layer = build(layer), dict(layer)
     for key in ("env.name", "rollout.policy", "teacher.policy"):
         if layer.get(key):
             layer[key] = absolute(str(layer[key]))
+    if "env.tools" in layer:
+        layer["env.tools"] = list(map(absolute, settings.env.tools))
+    if "env.mcp" in layer:
+        layer["env.mcp"] = list(map(from_anywhere, settings.env.mcp))
     if "reward.functions" in layer:
         layer["reward.functions"] = list(map(absolute_reward, settings.reward.functions))
     for key in ("data.path", "data.eval_path", "warm_start.data", "model.name", "model.chat_template"):
