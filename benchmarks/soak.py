@@ -1,4 +1,4 @@
-"""Kills `collect`, `train` and `eval` at random moments, and fills their disk at others, with a tiny model.
+"""Kills `collect`, `eval` and `train`, also with a lag, at random moments, and fills their disk at others.
 
 After each fault the registry must pass its integrity checks and have lost nothing. Each run is resumed until it is
 done, and must then equal the unbroken one. Prints the counts as JSON, or fails at the first difference.
@@ -36,7 +36,12 @@ SHARED = "--model llama --env letters.py:Letters --reward extra.py:length"
 TRAIN = """train --steps 6 --num-generations 3 --groups-per-step 2 --learning-rate 0.01 --beta 0.1
     --set train.lr_scheduler_type=cosine --set eval.eval_steps=4 --set checkpoint.save_steps=2"""
 # With each, the most writes that a try gets before its fault: enough for a few faults in a run, and in all its parts.
-COMMANDS = {"collect": ("collect --seeds 0:8", 35), "train": (TRAIN, 60), "eval": ("eval --seeds 0:30", 30)}
+COMMANDS = {
+    "collect": ("collect --seeds 0:8", 35),
+    "train": (TRAIN, 60),
+    "eval": ("eval --seeds 0:30", 30),
+    "lag": (f"{TRAIN} --set train.lag=1", 60),
+}
 QUERIES = {
     "runs": "SELECT name, status, result FROM run_records",
     "episodes": """SELECT step, split, task_id, sample, group_index, messages, graded, reward, outcome, parts

@@ -16,11 +16,14 @@ from ..core.settings import Settings, TrainSettings
 from ..learning.learner import Learner, Objective, Update
 from ..models.base import describe_base
 from ..models.policy import Policy
+from ..models.snapshot import catch_up, snapshot
 from ..models.team import Team
 from .launch import launched
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+OLDER = "older/"
 
 
 def on_all_ranks(method: Callable[Concatenate["Replica", P], T]) -> Callable[Concatenate["Replica", P], T]:
@@ -40,6 +43,7 @@ def on_all_ranks(method: Callable[Concatenate["Replica", P], T]) -> Callable[Con
 class Replica:
     policy: Policy
     learner: Learner[Any]
+    older: Policy | None = None  # With `train.lag`, in the first process: the policy before its latest update.
 
     def __init__(self, team: Team) -> None:
         self.team, self.busy = team, False
@@ -50,6 +54,7 @@ class Replica:
 
     @on_all_ranks
     def load(self, settings: Settings, folder: Path | None, trainable: bool, added_tokens: bool) -> Policy:
+        self.older = None
         vars(self).pop("learner", None)
         if vars(self).pop("policy", None):
             gc.collect()
@@ -68,9 +73,17 @@ class Replica:
 
     @on_all_ranks
     def prepare(self, objective: Objective[Any], train: TrainSettings, state: Path | None) -> None:
+        self.older = snapshot(self.policy) if train.lag and self.team.rank == 0 else None
         self.learner = Learner(self.policy, objective, train, self.team)
         if state:
-            self.learner.restore(load_file(state))
+            self.learner.restore(tensors := load_file(state))
+            if self.older:
+                self.older.assign({name: tensors[OLDER + name] for name in self.older.trainable})
+
+    def keep_older(self) -> None:
+        """Make `older` the present policy, which is about to be updated."""
+        assert self.older is not None
+        catch_up(self.older, self.policy)
 
     @on_all_ranks
     def update(self, data: object, learning_rate: float, seed: int) -> Update:
@@ -82,7 +95,8 @@ class Replica:
 
     @on_all_ranks
     def state(self) -> dict[str, Tensor]:
-        return self.learner.state()
+        older = self.older.trainable if self.older else {}
+        return self.learner.state() | {OLDER + name: weight for name, weight in older.items()}
 
     @on_all_ranks
     def rewind(self) -> None:

@@ -1,6 +1,7 @@
 """A run's model: its tokenizer, its weights and their sampler. Each loads on demand, so refusals are quick."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -72,6 +73,16 @@ class Weights:
         self._run_log.report("Loading", 1, 1)
         return self._policy
 
+    @contextmanager
+    def playing_older(self) -> Iterator["Policy"]:
+        """Play for a while with the weights from before the latest update, which no update touches."""
+        assert self.replica.older is not None
+        present, self._policy = self._policy, self.replica.older
+        try:
+            yield self._policy
+        finally:
+            self._policy = present
+
     def open_sampler(self) -> Sampler:
         run_log, context = self._run_log, self.load_chat().max_context
         if run_log.settings.sampler.kind == "local":
@@ -82,7 +93,8 @@ class Weights:
         return self._servers
 
     def _save(self, folder: Path) -> None:
-        self.replica.save(folder)
+        playing = self._loaded()
+        (playing if playing is self.replica.older else self.replica).save(folder)
 
     def _loaded(self) -> "Policy":
         return self._policy or self.load(self.start.folder)

@@ -17,17 +17,19 @@ def gap(run):
     return max(value for _, value in grpoctl.show(run)["metrics"]["sampler_gap"])
 
 
-def test_the_demo_task_is_learnt_though_the_server_is_killed_in_mid_step(home):
+@pytest.mark.parametrize("lag", [0, 1], ids=["in turn", "lag"])
+def test_the_demo_task_is_learnt_though_the_server_is_killed_in_mid_step(home, lag):
     def kill(event):
         steps.extend([event.done] if event.stage == "Training" and event.metrics else [])
-        if steps[-1:] == [2] and event.stage == "Playing" and event.done:
+        if steps[-1:] == [2 - lag] and event.stage == "Playing" and event.done:
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.NoSuchProcess):
                     process.send_signal(signal.SIGKILL)
 
     steps, query = [], "SELECT step, split, task_id, sample, reward, messages FROM episodes"
     with pytest.raises(grpoctl.RunError, match="does not answer"):
-        grpoctl.train(VLLM | {"train.steps": 7, "rollout.max_concurrency": 24}, recipe="demo", on_progress=kill)
+        sizes = {"train.steps": 7 + lag, "train.lag": lag, "rollout.max_concurrency": 24}
+        grpoctl.train(VLLM | sizes, recipe="demo", on_progress=kill)
     kept = grpoctl.sql(query)
     assert 0 < sum(row["step"] == 3 for row in kept) < 32
     result = grpoctl.resume("run1")
@@ -37,18 +39,21 @@ def test_the_demo_task_is_learnt_though_the_server_is_killed_in_mid_step(home):
     assert result["difference"]["verdict"] == "better" and gap("run1") < 1e-3
 
 
-def test_multi_turn_linalg_trains(home):
-    sizes = {"rollout.num_generations": 3, "train.groups_per_step": 1, "train.steps": 2, "rollout.max_new_tokens": 24}
+@pytest.mark.parametrize("lag", [0, 1], ids=["in turn", "lag"])
+def test_multi_turn_linalg_trains(home, lag):
+    sizes = {"rollout.num_generations": 3, "train.groups_per_step": 1, "rollout.max_new_tokens": 24}
     changes = {"data.holdout": 0, "teacher.policy": "expert", "train.learning_rate": 1e-4}
-    grpoctl.train(VLLM | sizes | changes, recipe="linalg-small")
+    grpoctl.train(VLLM | sizes | changes | {"train.steps": 2 + lag, "train.lag": lag}, recipe="linalg-small")
     assert grpoctl.sql("SELECT max(json_array_length(messages)) AS n FROM episodes WHERE NOT teacher")[0]["n"] > 4
     print("gap:", gap("run1"))
     assert gap("run1") < 1e-3
 
 
-def test_all_weights_are_reloaded(cli, letters, tiny_models):
+@pytest.mark.parametrize("lag", [0, 1], ids=["in turn", "lag"])
+def test_all_weights_are_reloaded(cli, letters, tiny_models, lag):
     server = ["--sampler", "vllm", "--set", f"sampler.command={VLLM['sampler.command']}", "--set", "lora.enabled=false"]
     options = ["train", *letters, *server, "--steps", 3, "--learning-rate", 1e-3, "--holdout", 0]
+    options += ["--set", f"train.lag={lag}"]
     shape = {"hidden_size": 256, "max_position_embeddings": 256}
     assert "tied" in cli(*options, "--model", tiny_models(**shape, tie_word_embeddings=True), status=2).output
     cli(*options, "--model", tiny_models(**shape))

@@ -45,6 +45,9 @@ class Stack:
         biases: list[Tensor] = [torch.zeros(one.out_features) if one.bias is None else one.bias for one in layers]
         self._bias = torch.cat(biases) if any(layer.bias is not None for layer in layers) else None
 
+    def __deepcopy__(self, _: object) -> "Stack":
+        return self  # It is frozen, so a copy of the model shares it, with its packed weights.
+
     @cached_property
     def packed(self) -> Packed | None:
         return pack(torch.cat(self._weights)) if self.packing else None

@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ...core.episode import Episode
@@ -24,8 +25,9 @@ from ...session.successes import Successes
 from .checkpoints import Checkpoints
 from .final_test import final_test
 from .loop import train
-from .sources import Batch, FreshGroups, Groups, GroupSource, StoredGroups
+from .sources import Batch, FreshGroups, Groups, GroupSource, Source, StoredGroups
 from .splits import training_splits
+from .step_ahead import StepAhead
 from .step_metrics import level_metrics, policy_metrics
 from .stopping import Stopping
 from .stored_groups import stored_groups
@@ -44,7 +46,8 @@ def run_training(session: Session) -> Result:
     stored, by_another_policy = stored_groups(run_log, splits.train)
     curriculum = Curriculum(splits.train, settings.curriculum, settings.run.seed)
     groups = StoredGroups(run_log, successes, stored, by_another_policy, FreshGroups(settings, curriculum, rollouts))
-    source = GrpoBatches(run_log, groups, curriculum, successes, weights.load_chat())
+    batches = GrpoBatches(run_log, groups, curriculum, successes, weights.load_chat())
+    source = StepAhead(batches, weights) if settings.train.lag else batches
     objective = Grpo(settings.grpo, settings.rollout, settings.teacher)
     stopping = Stopping(settings.grpo.patience, successes)
     at = train(run_log, objective, source, Checkpoints(run_log, weights, rollouts, splits.val), stopping)
@@ -53,7 +56,7 @@ def run_training(session: Session) -> Result:
 
 
 @dataclass(frozen=True)
-class GrpoBatches:
+class GrpoBatches(Source):
     """A `Source` that makes each step's batch, and its metrics, of the groups that `source` gives."""
 
     run_log: RunLog
@@ -62,11 +65,15 @@ class GrpoBatches:
     successes: Successes
     chat: Chat
 
-    def batch(self, at: Position) -> Batch:
+    def batch(self, at: Position, before: Mapping[str, float] | None = None) -> Batch:
+        """`before` has the metrics of the previous step's batch, if that step is still training."""
         run_log, settings, began = self.run_log, self.run_log.settings, time.perf_counter()
-        if not run_log.has(at.step, "loss"):  # Else it was trained as it is.
+        # Else it was trained as it is, or the next step's tasks were drawn from it.
+        if not run_log.has(at.step, "loss") and run_log.episodes.last_step() <= at.step:
             run_log.episodes.reopen_errors(at.step, "train")
         past = read_metrics(run_log.home, run_log.name, at.step - settings.curriculum.window)
+        for name, value in (before or {}).items():
+            past[name] = sorted(({at.step - 1: value} | dict(past.get(name, []))).items())
         shares, withdrawn = self.curriculum.shares(at.step, at.steps, past), self.successes.withdrawn
         kept, played, off_policy = self.source.groups(at, shares)
         if self.successes.withdrawn != withdrawn:

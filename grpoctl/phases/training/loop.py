@@ -1,6 +1,9 @@
 """The training loop of `train`, `sft` and `dpo`. They differ in their source of batches and their objective."""
 
 import time
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ...core.seeds import derive_seed
@@ -25,16 +28,23 @@ def train(
             break
         began, at.step, at.steps = time.perf_counter(), step, _horizon(run_log, step)
         batch = source.batch(at)
+        if stopping:  # Before the update, so that nothing is played ahead of a run's last step.
+            stopping.watch(at, batch.groups)
         rate = schedules.learning_rate(settings.train, step, at.steps)
-        update = learner.update(batch.data, rate, derive_seed(settings.run.seed, "update", step))
+        learn = partial(learner.update, batch.data, rate, derive_seed(settings.run.seed, "update", step))
+        update = source.during(learn, _following(run_log, at))
         run_log.episodes.set_advantages(step, update.advantages)
         metrics = batch.metrics | update.metrics | {"learning_rate": rate} | _speed(began, batch.sampled_tokens)
         run_log.record(step, metrics)
         run_log.report("Training", step, steps, metrics)
-        if stopping:
-            stopping.watch(at, batch.groups)
         checkpoints.after(at)
     return at
+
+
+def _following(run_log: RunLog, at: Position) -> Position | None:
+    """The position at which the next step begins, if one is to come."""
+    last = at.ended or at.step == run_log.settings.train.steps
+    return None if last else replace(deepcopy(at), step=at.step + 1, steps=_horizon(run_log, at.step + 1))
 
 
 def _horizon(run_log: RunLog, step: int) -> int:

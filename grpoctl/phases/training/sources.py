@@ -1,7 +1,7 @@
 """Where a training step's data comes from: a warm start's examples, or groups that are played, stored or refilled."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -9,6 +9,7 @@ from ...core.episode import Episode
 from ...core.settings import Settings
 from ...learning.advantages import group_has_signal
 from ...learning.curriculum import Curriculum
+from ...learning.learner import Update
 from ...learning.schedules import task_index
 from ...rollout.passes import Group
 from ...session.rollouts import Rollouts
@@ -31,9 +32,13 @@ class Batch(NamedTuple):
 class Source(Protocol):
     def batch(self, at: Position) -> Batch: ...
 
+    def during(self, update: Callable[[], Update], following: Position | None) -> Update:
+        """Run the update on the last batch. A source may make that of the `following` step meanwhile."""
+        return update()
+
 
 @dataclass(frozen=True)
-class Examples:
+class Examples(Source):
     """A `Source` of `size` places among a warm start's `count` examples, which are shuffled anew for each epoch."""
 
     count: int

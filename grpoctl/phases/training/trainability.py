@@ -6,6 +6,7 @@ from ...core.errors import UsageError
 from ...core.layers import parse
 from ...core.progress import log
 from ...core.settings import GrpoSettings, LoraSettings, Settings
+from ...rollout.samplers.vllm_process import sleeps
 from ...session.origins.references import Reference
 
 # Features after which an adapter is no longer a plain sum of low-rank products, to be joined with another.
@@ -84,6 +85,8 @@ def check_grpo(settings: Settings) -> None:
         raise UsageError(f"grpo.mini_batches is {grpo.mini_batches}, more than --groups-per-step. Each needs a group.")
     if settings.train.sharding == "fsdp2" and (settings.model.load_in_4bit or settings.model.loader == "unsloth"):
         raise UsageError("FSDP2 shards neither 4-bit weights nor Unsloth's. Use --set train.sharding=ddp.")
+    if settings.train.lag:
+        _check_lag(settings)
     clips = ("epsilon", "epsilon_high", "delta")
     set_clips = [f"grpo.{name}" for name in clips if getattr(grpo, name) != GrpoSettings.model_fields[name].default]
     if set_clips and grpo.num_iterations == grpo.mini_batches == 1 and not settings.train.from_run:
@@ -91,4 +94,21 @@ def check_grpo(settings: Settings) -> None:
             f"With one update for each batch every ratio is 1, so {' and '.join(set_clips)} will have no effect. "
             "Clipping acts with grpo.num_iterations or grpo.mini_batches above 1.",
             stacklevel=1,
+        )
+
+
+def _check_lag(settings: Settings) -> None:
+    sampler, off = settings.sampler, "--set train.lag=0"
+    if settings.train.sharding == "fsdp2":
+        raise UsageError(
+            f"train.lag plays with a copy of the policy, which FSDP2 shards. Use --set train.sharding=ddp or {off}."
+        )
+    if settings.model.loader == "unsloth":
+        raise UsageError(
+            f"train.lag runs two passes at once, and Unsloth's share buffers. Use --loader transformers or {off}."
+        )
+    if sampler.kind != "local" and not sampler.servers and sleeps(sampler, settings.model):
+        raise UsageError(
+            "train.lag samples during updates, when a vLLM that shares the GPU sleeps. "
+            f"Give it its own with --set 'sampler.devices=[1]', or use --sampler local or {off}."
         )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from ...core.errors import UsageError
+from ...core.progress import log
 from ...core.settings import Settings
 from ...learning.objectives.dpo import Dpo
 from ...learning.objectives.sft import Sft
@@ -25,6 +26,9 @@ def run_warm_start(session: Session) -> Result:
     settings, kind = run_log.settings, run_log.run.kind
     _check(settings, kind)
     check_start(settings, weights.start)
+    if settings.train.lag:
+        log.warning(f"{kind} plays no episodes to train on, so train.lag has no effect.")
+        run_log.amend({"train.lag": 0})
     splits = training_splits(run_log, environment, rollouts) if has_tasks(settings) else Splits([], [], [])
     chosen = examples(run_log, environment, weights.load_chat())
     source = Examples(len(chosen), min(settings.warm_start.batch_size, len(chosen)), settings.run.seed)

@@ -1,0 +1,87 @@
+"""`train.lag = 1`: the next step's groups are played while this step trains.
+
+Step N is always played by the weights of step N-2, however the threads are timed, and wherever the run was stopped.
+The update takes the second thread, so that the registry, the display and Ctrl-C stay on the first.
+"""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from ...core.episode import Episode
+from ...learning.learner import Update
+from ...learning.objectives.grpo import GrpoData
+from ...models.policy import Policy
+from ...registry.grades import METRICS as SUCCESS_METRICS
+from ...session.states import Position
+from ...session.weights import Weights
+from .sources import Batch, Source
+
+if TYPE_CHECKING:
+    from .grpo import GrpoBatches
+
+
+class StepAhead(Source):
+    """Gives the batches of `source`, each played during the update before it."""
+
+    def __init__(self, source: "GrpoBatches", weights: Weights) -> None:
+        self._source, self._weights = source, weights
+        self._ahead: tuple[Position, Batch] | Exception | None = None
+        self._metrics: dict[str, float] = {}  # Of the step that trains. The loop records them after its update.
+
+    def batch(self, at: Position) -> Batch:
+        ahead, self._ahead = self._ahead, None
+        if isinstance(ahead, Exception):
+            raise ahead
+        after, batch = ahead or (at, self._play(at, {}))
+        vars(at).update(vars(after))
+        self._metrics = batch.metrics
+        return batch
+
+    def during(self, update: Callable[[], Update], following: Position | None) -> Update:
+        self._weights.replica.keep_older()  # Also in the last step, for a run that is extended later.
+        if following is None:
+            return update()
+        with self._weights.playing_older():
+            self._weights.open_sampler()  # It may compile or measure free memory, which it must do alone.
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                updating = thread.submit(update)
+                self._play_ahead(following)
+                wait([updating])
+            except BaseException:
+                self._weights.replica.learner.interrupted = True
+                raise
+        return updating.result()
+
+    def _play_ahead(self, following: Position) -> None:
+        successes = self._source.successes
+        withdrawn = successes.withdrawn
+        try:
+            self._ahead = following, self._play(following, self._metrics)
+        except Exception as error:  # It is the next step's failure, so this one is still recorded and saved.
+            self._ahead = error
+        for name in SUCCESS_METRICS if successes.withdrawn != withdrawn else ():
+            self._metrics.pop(name, None)
+
+    def _play(self, at: Position, before: Mapping[str, float]) -> Batch:
+        with self._weights.playing_older() as older:
+            batch = self._source.batch(at, before)
+        assert isinstance(batch.data, GrpoData)
+        if at.step == 1 or batch.data.off_policy:  # The learner's own weights played it, or another run did.
+            return batch
+        own = [episode for group in batch.groups for episode in group if episode.turns and not episode.teacher]
+        temperature = self._source.run_log.settings.rollout.temperature
+        gap = {"sampler_gap": _sampler_gap(older, own[0], temperature)} if own else {}
+        return batch._replace(data=replace(batch.data, off_policy=True), metrics=batch.metrics | gap)
+
+
+@torch.no_grad()
+def _sampler_gap(player: Policy, episode: Episode, temperature: float) -> float:
+    """How far the sampler's log-probs lie from the learner's pass over the same weights. The update has newer ones."""
+    ours = torch.cat([player.network.logprobs([row], temperature) for row in episode.contexts()]).cpu()
+    sampled = torch.tensor([logprob for turn in episode.turns for logprob in turn.logprobs])
+    return float((ours - sampled).abs().mean())
