@@ -8,22 +8,16 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ..core.errors import RunError
-from ..core.progress import log
 from ..core.settings import TrainSettings
+from ..models.devices.room import is_out_of_memory
 from ..models.policy import Policy
 from ..models.team import Team
 from .batches import Cost, E, by_prompt, micro_batches, split_among
+from .budget import Budget
 from .optimiser import Optimiser
 
 T = TypeVar("T")
 Data = TypeVar("Data")
-
-DEFAULT_TOKENS = {"cpu": 640, "cuda": 8192}
-OUT_OF_MEMORY = (
-    "The update ran out of memory. Resume with a lower train.micro_batch_tokens, with train.gradient_checkpointing or "
-    "with more processes; or start again with a lower rollout.max_context."
-)
 
 Advantages = dict[tuple[int, int], float]
 """By the episode's `group` and `sample`."""
@@ -42,7 +36,8 @@ class Plan(Generic[E]):
     """A training step's work: one optimiser step for each mini-batch, on the sum of its examples' `loss`.
 
     `loss` gets an example and its log-probs [tokens]. It divides by the whole batch's size itself, so that
-    micro-batching cannot change the gradient.
+    micro-batching cannot change the gradient. If a pass fails, it is called again for examples that it has seen in
+    the same optimiser step, so whatever it records must replace the earlier record.
     """
 
     mini_batches: Sequence[Sequence[E]]
@@ -80,9 +75,7 @@ class Learner(Generic[Data]):
         self.policy, self._network, self.objective, self.team = policy, policy.network, objective, team or Team()
         assert objective.grouped or self.team.size == 1, "Only groups are shared out among processes."
         self.optimiser = Optimiser(policy, train, self.team)
-        self._budget, self._checkpointing = train.micro_batch_tokens, train.gradient_checkpointing
-        if self._checkpointing:
-            policy.enable_gradient_checkpointing()
+        self._budget = Budget(policy, train, objective.grouped)
 
     def update(self, data: Data, learning_rate: float, seed: int = 0) -> Update:
         """Take an optimiser step for each mini-batch that the objective makes of `data`."""
@@ -118,31 +111,38 @@ class Learner(Generic[Data]):
     def backward(self, examples: Sequence[E], loss: Callable[[E, Tensor], Tensor]) -> float:
         """Add the gradient of the examples' summed `loss` to the parameters, and give that sum over all processes."""
 
-        def visit(part: list[E], logprobs: Tensor) -> float:
+        def visit(part: list[E], logprobs: Tensor) -> Tensor:
             total = torch.stack([loss(*pair) for pair in _by_example(part, logprobs)]).sum() if part else logprobs
             self.optimiser.backward(total)
-            return total.item()
+            return total.detach()
 
         with self.policy.training():
-            return sum(self.team.gather(sum(self._walk(examples, visit))))
+            totals = self._walk(examples, visit)
+        return sum(self.team.gather(sum(torch.stack(totals).tolist() if totals else [])))
 
     def _walk(self, examples: Sequence[E], visit: Callable[[list[E], Tensor], T]) -> list[T]:
-        """Visit each micro-batch with its log-probs. If memory runs out, start again in a way that needs less."""
-        while True:
-            parts, results = self._micro_batches(examples), []
+        """Visit each micro-batch with its log-probs. Start again if memory runs out, or a fast path fails."""
+        while parts := self._micro_batches(examples):
+            results: list[T] = []
             try:
                 for prompt, run in by_prompt(parts) if self.objective.grouped else [((), parts)]:
+                    part = run[0]
                     with self._network.holding(prompt):
-                        results += [visit(part, self._forward(part)) for part in run]
+                        for part in run:
+                            results.append(visit(part, self._forward(part)))
                 return results
-            except torch.OutOfMemoryError:
-                pass  # Outside this block the traceback, and the tensors that it holds, are freed.
-            self.optimiser.forget_gradient()
-            self._use_less_memory(parts)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    cost = Cost(self._network.shares_prefixes).add(part) if part else 0
+                    self._budget.ran_out(cost, len(part), torch.is_grad_enabled())
+                elif not self._network.drop_flex(error):
+                    raise
+            self.optimiser.forget_gradient()  # By now the traceback, and the tensors that it held, are freed.
+        return []
 
     def _micro_batches(self, examples: Sequence[E]) -> list[list[E]]:
         longest = max((len(ids) for example in examples for ids, _ in example.rows), default=0)
-        budget = self._budget or default_budget(self._network.device.type, longest if self.objective.grouped else 0)
+        budget = self._budget.tokens(longest, self.optimiser.bytes_to_come())
         parts = micro_batches(examples, budget, self._network.shares_prefixes)
         if self._network.sharded:  # Every process takes part in every pass.
             parts += [[]] * (max(self.team.gather(len(parts))) - len(parts))
@@ -152,23 +152,6 @@ class Learner(Generic[Data]):
         rows = [row for example in part for row in example.rows]
         return self._network.logprobs(rows, self.objective.temperature) if part else self._network.idle()
 
-    def _use_less_memory(self, parts: list[list[E]]) -> None:
-        costs = [Cost(self._network.shares_prefixes).add(part) for part in parts if len(part) > 1]
-        if self._network.sharded or (self._checkpointing and not costs):
-            raise RunError(OUT_OF_MEMORY)
-        if costs:
-            self._budget = max(1, max(costs) // 2)
-            log.warning(f"Out of memory. Going on with micro-batches of {self._budget} tokens.")
-        else:
-            self._checkpointing = True
-            self.policy.enable_gradient_checkpointing()
-            log.warning("Out of memory on a single episode. Going on with gradient checkpointing.")
-
 
 def _by_example(part: list[E], logprobs: Tensor) -> list[tuple[E, Tensor]]:
     return list(zip(part, logprobs.split([example.tokens for example in part]), strict=True)) if part else []
-
-
-def default_budget(device: str, longest: int) -> int:
-    """A micro-batch's tokens. The longest episode must fit, and half as much again lets a group share its prompt."""
-    return max(DEFAULT_TOKENS[device], int(1.5 * longest))

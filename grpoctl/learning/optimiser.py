@@ -7,11 +7,15 @@ import torch
 from torch import Tensor
 
 from ..core.settings import TrainSettings
+from ..models.devices.room import needing_memory
 from ..models.policy import Policy
 from ..models.sharding import is_sharded, joined, own_part, share_of
 from ..models.team import Team
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+FP16_SCALE = 2.0**12
+GROW_AFTER = 50  # Steps. Torch waits for 2,000, which is longer than most runs.
+NO_ROOM = "There is no memory for the optimiser's state. Train a LoRA or a smaller one, or use train.sharding=fsdp2."
 
 
 class Optimiser:
@@ -29,8 +33,14 @@ class Optimiser:
             eps=settings.adam_epsilon,
             fused=True,
         )
-        # Small gradients vanish in fp16. The scale halves whenever they overflow instead.
-        self._loss_scale = 2.0**12 if policy.network.dtype == torch.float16 else 1.0
+        # Small gradients vanish in fp16. The scale halves whenever they overflow instead, and later grows back.
+        self._full_scale = FP16_SCALE if policy.network.dtype == torch.float16 else 1.0
+        self._loss_scale, self._steps_at_scale = self._full_scale, 0
+        self.steps = 0  # Of this process, applied or not.
+
+    def bytes_to_come(self) -> int:
+        """The memory for the gradient, and for the moments until the first step has made them."""
+        return sum(part.nbytes * (1 if part in self._adamw.state else 3) for part in self._parts.values())
 
     def backward(self, loss: Tensor) -> None:
         (loss * self._loss_scale).backward()
@@ -39,6 +49,7 @@ class Optimiser:
         for name, parameter in self._policy.trainable.items():
             parameter.grad = self._parts[name].grad = None
 
+    @needing_memory(NO_ROOM)
     def step(self, learning_rate: float) -> float | None:
         """Apply the gradient and give its norm. None: it was not finite, and nothing was changed."""
         whole: list[Tensor] = []
@@ -58,14 +69,26 @@ class Optimiser:
                 group["lr"] = learning_rate
             self._adamw.step()
             self._policy.changed()
-        else:
-            self._loss_scale = max(1.0, self._loss_scale / 2)
+        self._adjust_scale(finite)
         self.forget_gradient()
+        self.steps += 1
         return norm if finite else None
 
+    def _adjust_scale(self, finite: bool) -> None:
+        self._steps_at_scale += 1
+        if not finite:
+            self._loss_scale, self._steps_at_scale = max(1.0, self._loss_scale / 2), 0
+        elif self._steps_at_scale == GROW_AFTER:
+            self._loss_scale, self._steps_at_scale = min(self._full_scale, self._loss_scale * 2), 0
+
     def state(self) -> dict[str, Tensor]:
-        """What trains and its moments, by name and whole, so that any number of processes can go on from it."""
+        """What trains and its moments, by name and whole, so that any number of processes can go on from it.
+
+        Every process must call this, but only the first gets what is sharded.
+        """
         tensors = {"loss_scale": torch.tensor(self._loss_scale)}
+        if self._loss_scale < self._full_scale:
+            tensors["steps_at_scale"] = torch.tensor(self._steps_at_scale)
         for name, parameter in self._policy.trainable.items():
             tensors[name] = joined(self._parts[name], parameter)
             if kept := self._adamw.state.get(self._parts[name]):
@@ -76,6 +99,7 @@ class Optimiser:
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         self._policy.assign(tensors)
         self._loss_scale = float(tensors["loss_scale"])
+        self._steps_at_scale = int(tensors.get("steps_at_scale", 0))
         for name, parameter in self._policy.trainable.items():
             if f"{name}/step" in tensors:
                 kept = {key: share_of(tensors[f"{name}/{key}"], parameter) for key in MOMENTS}

@@ -119,7 +119,7 @@ def load_weights(base: Base, settings: ModelSettings, folder: Path | None = None
             revision=None if folder else base.revision,
             trust_remote_code=settings.trust_remote_code,
             # By number, since the loader's threads do not share this one's current device.
-            device_map={"": torch.cuda.current_device() if settings.device == "cuda" else "cpu"},
+            device_map={"": torch.cuda.current_device() if settings.device == "cuda" else settings.device},
             output_loading_info=True,
             **options,
         )

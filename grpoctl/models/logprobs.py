@@ -10,7 +10,13 @@ CHUNK_LOGITS = 2**23
 
 
 def chosen_logprobs(
-    head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, temperature: float, vocab: int, frozen: bool
+    head: Callable[[Tensor], Tensor],
+    hidden: Tensor,
+    targets: Tensor,
+    temperature: float,
+    vocab: int,
+    frozen: bool,
+    chunk_logits: int = CHUNK_LOGITS,
 ) -> Tensor:
     """hidden [n, width] and targets [n] give log-probs [n]. `frozen` says that `head` has nothing to train."""
 
@@ -27,7 +33,7 @@ def chosen_logprobs(
 
     # glibc reuses blocks of under 32 MiB, which is quick, but over many chunks its heap fragments into gigabytes.
     # One row more, and each chunk goes back to the system.
-    size = max(1, CHUNK_LOGITS // vocab + (len(hidden) * vocab > 8 * CHUNK_LOGITS))
+    size = max(1, chunk_logits // vocab + (len(hidden) * vocab > 8 * chunk_logits))
     chunks = zip(hidden.split(size), targets.split(size), strict=True)
     if not torch.is_grad_enabled():
         return torch.cat([compute(*chunk) for chunk in chunks])

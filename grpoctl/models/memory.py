@@ -1,6 +1,6 @@
 """An estimate of the memory that training takes, from a model's configuration alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -8,27 +8,36 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from ..core.settings import Settings
+from .devices.footprint import attention_widths, footprint, usual_sizes
 
 NF4_BYTES = 0.5625  # Four bits, and an fp32 scale for each 64 weights.
 
 
 @dataclass(frozen=True)
 class Memory:
-    """One process's memory in bytes. `cache` is the local sampler's, and is freed before `activations` are made."""
+    """One process's memory in bytes. `cache` is the local sampler's, and is freed before `activations` are made.
+
+    Those are for `micro_batch_tokens` and `gradient_checkpointing`, as the learner would choose them.
+    """
 
     parameters: int
     weights: int
     optimiser: int
     activations: int
     cache: int
+    micro_batch_tokens: int
+    gradient_checkpointing: bool
 
     @property
     def peak(self) -> int:
         return self.weights + self.optimiser + max(self.activations, self.cache)
 
 
-def estimate(config: Any, settings: Settings, episode_tokens: int, batch_tokens: int) -> Memory:
-    """Estimate as if every linear layer were adapted, and every layer but a recurrent one kept keys and values."""
+def estimate(config: Any, settings: Settings, episode_tokens: int, there: int) -> Memory:
+    """Estimate for a device of `there` bytes.
+
+    It is as if every linear layer were adapted, and every layer but a recurrent one kept keys and values.
+    """
     text = config.get_text_config()
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(text, trust_remote_code=settings.model.trust_remote_code)
@@ -41,14 +50,14 @@ def estimate(config: Any, settings: Settings, episode_tokens: int, batch_tokens:
         weights, optimiser = quantised * NF4_BYTES + (total - quantised) * size, 16 * adapted
     else:
         weights, optimiser = 4 * total, 12 * total
-    width, layers = text.hidden_size, text.num_hidden_layers
-    active = getattr(text, "moe_intermediate_size", 0) * (getattr(text, "num_experts_per_tok", 0) + 1)
-    layer = 10 * width + 4 * (active or getattr(text, "intermediate_size", None) or 4 * width)
-    kept = layers * width + 2 * layer if settings.train.gradient_checkpointing else layers * layer
-    heads = text.num_attention_heads
-    keys = getattr(text, "num_key_value_heads", heads) * (getattr(text, "head_dim", None) or width // heads)
+    kept = footprint(model, size, settings.lora.r if settings.lora.enabled else 0)
+    sizes = usual_sizes(settings.train, settings.model.device, episode_tokens)
+    if settings.model.device != "cpu":
+        sizes = kept.fitted(sizes, episode_tokens, there - int(weights) - optimiser)
+    sizes = replace(sizes, tokens=max(settings.train.micro_batch_tokens or sizes.tokens, episode_tokens))
+    layers, (_, keys) = text.num_hidden_layers, attention_widths(text)
     attending = sum(kind != "linear_attention" for kind in getattr(text, "layer_types", None) or range(layers))
     rollout = settings.rollout
     episodes = min(rollout.max_concurrency, rollout.num_generations * settings.train.groups_per_step)
     cache = episodes * episode_tokens * attending * 2 * keys * size if settings.sampler.kind == "local" else 0
-    return Memory(total, int(weights), optimiser, batch_tokens * kept * size, cache)
+    return Memory(total, int(weights), optimiser, kept.bytes_for(sizes), cache, sizes.tokens, sizes.checkpointing)

@@ -1,7 +1,7 @@
 """A loaded language model's forward passes: over prefix trees where that proves right, else row by row."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,15 +11,19 @@ from ..core.errors import UsageError
 from ..core.progress import log
 from .base import body
 from .cpu.choice import Forward, choose_passes
-from .logprobs import chosen_logprobs
-from .prefix.attention import IMPLEMENTATION, NewNodes
-from .prefix.flex import FlexTree
+from .devices.grouped_heads import mend_sdpa
+from .logprobs import CHUNK_LOGITS, chosen_logprobs
+from .prefix.attention import IMPLEMENTATION, NewNodes, WholeTree
+from .prefix.chunked import ChunkedTree
+from .prefix.flex import FlexProof, FlexTree, failure
 from .prefix.stores import NodeStore, PrefixStore
 from .prefix.tree import PrefixTree
+from .transfer import send
 
-FLEX_FROM = 2048
+LONG_TREE = 2048
 LOGIT_FACTORS = ("logit_scale", "lm_head_multiplier", "output_multiplier")
 LOGIT_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+NO_FLEX = "FlexAttention is not used, because {}. Long episodes will be slower."
 
 Row = tuple[Sequence[int], Sequence[int]]
 """Token ids, and the positions in them whose log-probs are wanted."""
@@ -41,9 +45,13 @@ class Network:
         self.config = model.config.get_text_config()
         self.tokens_computed = 0
         self.checkpointing = False
+        self.chunk_logits = CHUNK_LOGITS
+        self._used_flex = False  # In the last pass.
         self._prefix: tuple[Sequence[int], PrefixStore | None] = (), None
         self._head_dtype = model.dtype
         self._scale, self._cap = _logit_scale(self.config), _first(self.config, LOGIT_CAPS)
+        if self.device.type != "cpu":
+            mend_sdpa()
         self._check_head()
         obstacle = self._try_trees() if share_prefixes else None
         if obstacle:
@@ -53,14 +61,16 @@ class Network:
         if share_prefixes and plain_cpu and not sharded:
             self.cpu_forward = choose_passes(model, self.shares_prefixes, self._probe_logits)
         if self.shares_prefixes and self.device.type == "cuda":
-            self.flex_from = FLEX_FROM if self._flex_agrees() else None
+            self.flex_from = LONG_TREE if self._flex_agrees() else None
 
     def precision(self) -> AbstractContextManager[Any]:
         # Only weights that all train are held in fp32 and computed in less. The cast cache would outlive a swap.
-        return torch.autocast(self.device.type, self.dtype, self.dtype != self.model.dtype, cache_enabled=False)
+        if self.dtype == self.model.dtype:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
 
     def tensor(self, values: Any) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.device)
+        return send(torch.tensor(values, dtype=torch.long), self.device)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[n, width] -> [n, vocabulary] in fp32, as the model's own forward pass would end."""
@@ -125,13 +135,25 @@ class Network:
         distinct = {pair: index for index, pair in enumerate(dict.fromkeys(wanted))}
         sources, targets = self.tensor(list(distinct)).T
         frozen = not any(weight.requires_grad for weight in self.model.get_output_embeddings().parameters())
-        values = chosen_logprobs(self.logits, hidden_of(sources), targets, temperature, self.config.vocab_size, frozen)
+        hidden, vocab = hidden_of(sources), self.config.vocab_size
+        values = chosen_logprobs(self.logits, hidden, targets, temperature, vocab, frozen, self.chunk_logits)
         return values[self.tensor([distinct[pair] for pair in wanted])]
 
     def uncached(self, sequences: Sequence[Sequence[int]]) -> list[Tensor]:
         """Each sequence's hidden states [tokens, width], from one plain pass."""
         hidden = self._hidden(self._padded, [[*ids, 0] for ids in sequences])
         return list(hidden.split([len(ids) for ids in sequences]))
+
+    def drop_flex(self, error: Exception) -> bool:
+        """Give up FlexAttention if the pass that raised `error` used it, and say whether that can be tried again.
+
+        Passing its check is not enough, since it is compiled again for other shapes.
+        """
+        if not self._used_flex or self.sharded:
+            return False
+        self.flex_from, self._used_flex = None, False
+        log.warning(NO_FLEX.format(failure(error)))
+        return True
 
     def _recomputes(self) -> bool:
         """Whether this pass has gradient checkpointing, which only transformers' own layers offer."""
@@ -144,9 +166,15 @@ class Network:
         paths: list[list[int]] = [[] for _ in rows]
         for path, (ids, _) in zip(paths, rows, strict=True):
             tree.extend(path, ids[:-1])
-        flex = self.flex_from is not None and len(tree) >= self.flex_from
-        new = NewNodes(tree, len(prefix), store, FlexTree(tree, self.device) if flex else None)
+        new = NewNodes(tree, len(prefix), store, self._whole(tree))
         return lambda nodes: self.grow([new], nodes - len(prefix)), paths
+
+    def _whole(self, tree: PrefixTree) -> WholeTree | None:
+        """The attention for a long tree on a GPU, where the masks and keys of all its blocks would be too much."""
+        self._used_flex = self.flex_from is not None and len(tree) >= self.flex_from
+        if self._used_flex:
+            return FlexTree(tree, self.device)
+        return ChunkedTree(tree, self.device) if self.device.type != "cpu" and len(tree) >= LONG_TREE else None
 
     def _padded(self, rows: Sequence[Row]) -> Layout:
         # Padding on the right needs no mask: no causal layer, recurrent ones included, looks ahead.
@@ -200,15 +228,14 @@ class Network:
 
     @torch.no_grad()
     def _flex_agrees(self) -> bool:
-        probe = [ids * 10 for ids in self._probe()]
-        blockwise, self.flex_from = self._hidden(self._as_tree, probe), 0
-        try:
-            agrees = self._agree(self._hidden(self._as_tree, probe), blockwise)
-        except Exception:  # It needs a compiler, and has limits on heads and devices.
-            agrees = False
-        if not agrees:
-            log.info("FlexAttention does not work here, so long episodes will take more memory.")
-        return agrees
+        tree = PrefixTree()
+        for ids in self._probe():
+            tree.extend([], ids * 30)  # Long enough for blocks that are full, partly full and empty.
+        proof = FlexProof(tree, self.device, self._agree)
+        self.grow([NewNodes(tree, whole=proof)])
+        if proof.obstacle:
+            log.info(NO_FLEX.format(proof.obstacle))
+        return not proof.obstacle
 
     def _probe_logits(self, forward: Forward | None) -> Tensor:
         self.cpu_forward = forward

@@ -15,6 +15,7 @@ from ..core.progress import log
 from ..core.settings import LoraSettings, ModelSettings
 from .adapters import attach, save_adapter
 from .base import DTYPES, TEMPLATE_FILE, Base, load_weights
+from .devices.half_lora import compute_lora_in_base_precision
 from .network import Network
 from .sharding import joined, own_part, shard, share_of
 
@@ -50,6 +51,8 @@ class Policy:
             model.requires_grad_(True)
         elif adapter or lora:
             self.peft = attach(model, adapter, lora).eval()
+            if settings.device != "cpu" and settings.loader != "unsloth":  # Which has its own.
+                compute_lora_in_base_precision(model)
         if adapter and base.added_tokens:
             _check_added_tokens(base, adapter, model.config.get_text_config().vocab_size)
         if shards > 1:

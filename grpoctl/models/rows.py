@@ -28,8 +28,9 @@ class Rows:
     def extend(self, rows: list[int], tokens: Sequence[int]) -> None:
         """Keep only `rows`, which may repeat, and add a token to each."""
         if rows != list(range(len(self._mask))):
-            self._cache.reorder_cache(self._network.tensor(rows))
-        self._mask = torch.nn.functional.pad(self._mask[rows], (0, 1), value=1)
+            self._cache.reorder_cache(index := self._network.tensor(rows))
+            self._mask = self._mask[index]
+        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         self._forward(self._network.tensor(tokens)[:, None], self._cache)
 
     def _forward(self, ids: Tensor, cache: Any) -> None:

@@ -43,13 +43,17 @@ def own_part(tensor: Any) -> Tensor:
 
 
 def joined(part: Tensor, like: Any) -> Tensor:
-    """All of a tensor that is sharded as `like` is, on the CPU. Every process must call this."""
+    """All of a tensor that is sharded as `like` is, on the first process's CPU. The others get an empty one.
+
+    Every process must call this.
+    """
     if not is_sharded(like):
         return part
     from torch.distributed.tensor import DTensor
 
     spread = DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
-    return spread.full_tensor().cpu()
+    whole = spread.full_tensor()
+    return whole.cpu() if like.device_mesh.get_local_rank() == 0 else whole.new_empty(0, device="cpu")
 
 
 def share_of(whole: Tensor, like: Any) -> Tensor:

@@ -61,6 +61,19 @@ def test_in_fp16_the_loss_scale_halves_until_the_gradient_fits(tiny_model):
     assert learner.optimiser.state()["loss_scale"] == 2**12 / 2 ** applied.count(0)
 
 
+def test_the_loss_scale_grows_back_no_further_than_it_began_and_a_resume_keeps_its_count(tiny_model):
+    policy = load(tiny_model, dtype="fp16")
+    optimiser, weight, scales = Optimiser(policy, TrainSettings()), next(iter(policy.trainable.values())), []
+    for step in range(160):
+        weight.grad = torch.full_like(weight, torch.inf if step < 2 else 1.0)
+        optimiser.step(1e-6)
+        scales.append(float((state := optimiser.state())["loss_scale"]))
+        if step == 30:
+            optimiser = Optimiser(policy, TrainSettings())
+            optimiser.restore(state)
+    assert scales == [2048] + [1024] * 50 + [2048] * 50 + [4096] * 59
+
+
 def stock_rates(curve, warmup, steps):
     optimiser = torch.optim.SGD([torch.zeros(1)], lr=0.5)
     scheduler = get_scheduler("constant_with_warmup" if curve == "constant" else curve, optimiser, warmup, steps)

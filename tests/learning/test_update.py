@@ -311,7 +311,7 @@ def test_running_out_of_memory_gives_smaller_micro_batches_and_the_same_update(t
     results = [update(learner, groups_of(REWARDS), 0.01, 0.1) for learner in (roomy, tight)]
     assert results[1]["grad_norm"] == pytest.approx(results[0]["grad_norm"], rel=1e-5)
     assert_same(state_of(tight), state_of(roomy))
-    assert passes[-1] <= 30 < max(passes)
+    assert passes[-1] <= 30 < max(passes) if room else network.checkpointing
 
 
 def test_groups_are_split_among_processes_whole_by_their_tokens():

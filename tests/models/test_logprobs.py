@@ -24,14 +24,13 @@ print(kilobytes("VmHWM") - before, float(take_gradient(policy.trainable).norm())
 
 
 @pytest.mark.parametrize("frozen", [True, False])
-def test_chunks_give_the_values_and_gradients_of_one_softmax(monkeypatch, frozen):
-    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 4 * 50)
+def test_chunks_give_the_values_and_gradients_of_one_softmax(frozen):
     torch.manual_seed(0)
     head, hidden = torch.nn.Linear(8, 50).requires_grad_(not frozen), torch.randn(23, 8, requires_grad=True)
     targets, upstream, sizes = torch.randint(50, (23,)), torch.randn(23), []
     expected = (head(hidden) / 0.7).log_softmax(-1)[range(23), targets]
     head.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
-    ours = logprobs.chosen_logprobs(head, hidden, targets, 0.7, 50, frozen)
+    ours = logprobs.chosen_logprobs(head, hidden, targets, 0.7, 50, frozen, chunk_logits=4 * 50)
     assert_same(ours, expected)
     for leaf in [hidden] if frozen else [hidden, head.weight]:
         assert_same(

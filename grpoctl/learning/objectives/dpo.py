@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...core.settings import WarmStartSettings
+from ...models.transfer import send
 from .. import losses
 from ..batches import Example, Sides, count_tokens
 from ..learner import Learner, Objective, Plan, Results, single_update_metrics
@@ -24,17 +25,18 @@ class Dpo(Objective[Sequence[int]]):
     def plan(self, data: Sequence[int], learner: Learner[Sequence[int]]) -> Plan[Example]:
         pairs = [Example(index, self._rows[index]) for index in data]  # Both sides go into one micro-batch.
         if new := [pair for pair in pairs if self._reference[pair.group].isnan().any()]:
-            for pair, logprobs in learner.reference_logprobs(new).items():
-                self._reference[pair.group] = self._sums(pair, logprobs).cpu()
+            sums = {pair.group: self._sums(pair, values) for pair, values in learner.reference_logprobs(new).items()}
+            self._reference[list(sums)] = torch.stack([*sums.values()]).cpu()
+        reference = dict(zip(pairs, send(self._reference[list(data)], learner.policy.network.device), strict=True))
         rewards: dict[Example, Tensor] = {}
 
         def loss(pair: Example, logprobs: Tensor) -> Tensor:
-            log_ratios = self._sums(pair, logprobs) - self._reference[pair.group].to(logprobs.device)
+            log_ratios = self._sums(pair, logprobs) - reference[pair]
             rewards[pair] = self._beta * log_ratios.detach()
             return losses.dpo_loss(log_ratios, self._lengths[pair.group], self._beta, self._loss_type) / len(pairs)
 
         def metrics(results: Results) -> dict[str, float]:
-            chosen, rejected = torch.stack([*rewards.values()]).T
+            chosen, rejected = torch.stack([*rewards.values()]).cpu().T
             return single_update_metrics(results) | {
                 "rewards/chosen": chosen.mean().item(),
                 "rewards/rejected": rejected.mean().item(),

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...core.episode import Episode
 from ...core.settings import GrpoSettings, RolloutSettings, TeacherSettings
+from ...models.transfer import send
 from .. import losses
 from ..advantages import advantages
 from ..batches import Example
@@ -57,7 +58,10 @@ class GrpoBatch:
 
     def __init__(self, objective: Grpo, data: GrpoData, learner: Learner[GrpoData]) -> None:
         self._objective, self._settings, self._data, self._team = objective, objective.settings, data, learner.team
-        self._per_token: defaultdict[str, list[Tensor]] = defaultdict(list)
+        self._optimiser = learner.optimiser
+        # By optimiser step and sample, so that a pass which is tried again replaces what it had measured.
+        self._per_token: defaultdict[str, dict[tuple[int, Sample], Tensor]] = defaultdict(dict)
+        self._first_steps: dict[Sample, int] = {}  # Of those whose `old` comes from an update's own pass.
         self.samples, self.advantages = _samples(data.groups, self._settings, learner.policy.network.device)
         self._groups = len({sample.group for sample in self.samples})
         count, lengths = min(self._settings.mini_batches, self._groups), [sample.tokens for sample in self.samples]
@@ -82,22 +86,23 @@ class GrpoBatch:
         return self._token_losses(sample, logprobs).sum() * self._weights[sample]
 
     def _token_losses(self, sample: Sample, logprobs: Tensor) -> Tensor:
+        step = self._optimiser.steps
         if sample.teacher:
-            self._per_token["teacher/loss"].append(-logprobs.detach())
+            self._per_token["teacher/loss"][step, sample] = -logprobs.detach()
             return losses.teacher_loss(logprobs, sample.advantage, self._objective.teacher_weight)
-        if sample not in self.old:
-            self.old[sample] = logprobs.detach()
-            self._per_token["sampler_gap"].append((self.old[sample] - sample.sampled).abs())
+        if sample not in self.old or self._first_steps.get(sample) == step:
+            self.old[sample], self._first_steps[sample] = logprobs.detach(), step
+            self._per_token["sampler_gap"][step, sample] = (self.old[sample] - sample.sampled).abs()
         old = self.old[sample]
         loss, clipped = losses.policy_loss(logprobs, old, sample.advantage, self._settings)
-        self._per_token["clipped"].append(clipped)
+        self._per_token["clipped"][step, sample] = clipped
         if cap := self._settings.importance_sampling_cap:
             loss = loss * losses.sampler_correction(old, sample.sampled, cap)
         if self._data.beta:
             kl = losses.kl_estimate(logprobs, self.reference[sample])
             if self._settings.use_bias_correction_kl:
                 kl = kl * losses.ratio(logprobs - old)
-            self._per_token["kl"].append(kl.detach())
+            self._per_token["kl"][step, sample] = kl.detach()
             loss = loss + self._data.beta * kl
         return loss
 
@@ -108,7 +113,8 @@ class GrpoBatch:
             warnings.warn("An update was skipped, because its gradient was not finite (skipped_updates).", stacklevel=1)
         if self.samples and not results and self._settings.mask_truncated_completions:
             warnings.warn(NOTHING_FINISHED, stacklevel=1)
-        sums = {name: (float(torch.cat(v).float().sum()), sum(map(len, v))) for name, v in self._per_token.items()}
+        joined = {name: torch.cat([*values.values()]) for name, values in self._per_token.items()}
+        sums = {name: (float(values.float().sum()), len(values)) for name, values in joined.items()}
         measured = self._team.gather(sums)
         return {
             "loss": statistics.fmean([loss for loss, _ in applied] or [0.0]),
@@ -132,7 +138,7 @@ def _samples(
     for index, group in enumerate(scored):
         for episode, advantage in zip(group, values[index], strict=True):
             masked = settings.mask_truncated_completions and episode.outcome != "finished"
-            sampled = torch.tensor([logprob for turn in episode.turns for logprob in turn.logprobs], device=device)
+            sampled = send([logprob for turn in episode.turns for logprob in turn.logprobs], device)
             samples.append(Sample(index, [] if masked else [*episode.contexts()], sampled, advantage, episode.teacher))
             by_episode[episode.group, episode.sample] = advantage
     return samples, by_episode

@@ -1,5 +1,6 @@
 """Tree attention by FlexAttention, for long trees on a GPU. It copies no keys, and builds no mask over tokens."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from ..transfer import send
+from .chunked import ChunkedTree
 from .tree import PrefixTree
 
 BLOCK = 128
@@ -17,7 +20,7 @@ class FlexTree:
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         padding = [0] * (-len(tree) % BLOCK)  # Open at no time, so nothing attends to it.
-        enter, leave = (torch.tensor(times + padding, dtype=torch.int32, device=device) for times in tree.walk())
+        enter, leave = (send(times + padding, device).int() for times in tree.walk())
         self._attention = _compiled() if device.type == "cuda" else flex_attention
 
         def visible(_: Tensor, __: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -37,6 +40,46 @@ class FlexTree:
         return out
 
 
+class FlexProof:
+    """Attends by chunks, and compares FlexAttention with that, forward and backward, on each shape that it is given.
+
+    The pass goes on whatever happens, since under FSDP2 the other processes are in it too.
+    """
+
+    def __init__(self, tree: PrefixTree, device: torch.device, agree: Callable[[Tensor, Tensor], bool]) -> None:
+        self._flex, self._plain, self._agree = FlexTree(tree, device), ChunkedTree(tree, device), agree
+        self._shapes: set[object] = set()
+        self.obstacle: str | None = None
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        if not self.obstacle and (shapes := (query.shape, key.shape, value.shape)) not in self._shapes:
+            self._shapes.add(shapes)
+            try:
+                ours, plain = (_both_passes(tree, (query, key, value), scale) for tree in (self._flex, self._plain))
+                self.obstacle = None if all(map(self._agree, ours, plain)) else "it did not match the plain attention"
+            except Exception as error:  # It needs a compiler, and has limits on heads and devices.
+                self.obstacle = failure(error)
+        return self._plain.attend(query, key, value, scale)
+
+
+def failure(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"it failed ({type(error).__name__}: {first_line[:200]})"
+
+
+@torch.enable_grad()
+def _both_passes(tree: FlexTree | ChunkedTree, like: tuple[Tensor, ...], scale: float | None) -> list[Tensor]:
+    """The output and the gradients, on noise: a real layer's attention can be so sharp that rounding decides them."""
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(tensor: Tensor) -> Tensor:
+        return torch.empty_like(tensor).copy_(torch.randn(tensor.shape, generator=generator))
+
+    query, key, value = (noise(tensor).requires_grad_() for tensor in like)
+    out = tree.attend(query, key, value, scale)
+    return [out.detach(), *torch.autograd.grad(out, (query, key, value), noise(out))]
+
+
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """For each row of blocks, how many are set, and their columns before the others."""
     ones = blocks.int()[None, None]
@@ -45,4 +88,5 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 @cache
 def _compiled() -> Any:
-    return torch.compile(flex_attention, dynamic=True)
+    # Without `fullgraph`, too many recompilations would end in the uncompiled form, which holds every score.
+    return torch.compile(flex_attention, dynamic=True, fullgraph=True)

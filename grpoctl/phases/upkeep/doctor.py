@@ -111,11 +111,10 @@ def _hub() -> Finding:
 
 
 def _memory(settings: Settings, figures: dict[str, Any]) -> Finding:
-    import psutil
     import torch
     from transformers import AutoConfig
 
-    from ...learning.learner import default_budget
+    from ...models.devices.room import total_memory
     from ...models.memory import estimate
 
     model, rollout = settings.model, settings.rollout
@@ -128,14 +127,14 @@ def _memory(settings: Settings, figures: dict[str, Any]) -> Finding:
     longest = PROMPT_TOKENS + rollout.max_turns * (rollout.max_new_tokens + OBSERVATION_TOKENS) - OBSERVATION_TOKENS
     limit = rollout.max_context or getattr(config.get_text_config(), "max_position_embeddings", None) or longest
     longest = min(longest, limit)
-    batch = max(settings.train.micro_batch_tokens or default_budget(model.device, longest), longest)
-    memory = estimate(config, settings, longest, batch)
+    there = total_memory(torch.device(model.device))
+    memory = estimate(config, settings, longest, there)
     figures |= asdict(memory) | {"peak": memory.peak, "episode_tokens": longest}
-    there = torch.cuda.mem_get_info()[1] if model.device == "cuda" else psutil.virtual_memory().total
     parts = ", ".join(
         f"{name} {_gb(getattr(memory, name))}" for name in ("weights", "optimiser", "activations", "cache")
     )
     hopeless = memory.weights + memory.optimiser > there and settings.train.sharding != "fsdp2"
     status = "problem" if hopeless else "note" if memory.peak > there else "ok"
     detail = f"{model.name} needs about {_gb(memory.peak)} of {_gb(there)} at {longest} tokens an episode: {parts}"
-    return status, detail
+    checkpointing = " with gradient checkpointing" if memory.gradient_checkpointing else ""
+    return status, f"{detail}; micro-batches of {memory.micro_batch_tokens} tokens{checkpointing}"
