@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .phases.results.comparison import compare
     from .phases.results.report import report
     from .phases.upkeep.cleanup import gc
+    from .rollout.agents.llm import LLM
     from .sandbox.base import Sandbox
     from .sandbox.choose import open_sandbox
 
@@ -30,6 +31,7 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 _MODULES = {
     "Context": "core.env",
     "Env": "core.env",
+    "LLM": "rollout.agents.llm",
     "Message": "core.messages",
     "Progress": "core.progress",
     "RunError": "core.errors",
@@ -63,6 +65,7 @@ _MODULES = {
 }
 
 __all__ = [
+    "LLM",
     "Context",
     "Env",
     "Message",

@@ -9,6 +9,11 @@ from .task import Split, Task
 
 Outcome = Literal["finished", "max_turns", "max_tokens", "timeout", "error"]
 
+RAN_OUT = "agent_ran_out"
+"""In the `info` of an agent's episode: why the gateway gave it no further reply."""
+LOWEST = "lowest_of_group"
+"""True in the `info` of such an episode if its reward is not its own, but its group's lowest."""
+
 
 @dataclass(frozen=True)
 class Turn:
@@ -28,8 +33,8 @@ class Episode:
     """One play of a task. `reward` is None after an error, and where no reward function applied.
 
     Until `graded`, `reward` and `parts` hold only the environment's share. `group` is the group's place in its pass.
-    `restarts` are the places in `messages` at which the environment began a new context. A `teacher` played
-    in the policy's place, so the episode says nothing about the policy.
+    `restarts` are the places in `messages` at which a new context, or an agent's next branch, begins. A `teacher`
+    played in the policy's place, so the episode says nothing about the policy.
     """
 
     task: Task

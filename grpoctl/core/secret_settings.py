@@ -23,7 +23,7 @@ REFERENCE = "env:"
 MARK = re.compile(r"<secret (?P<number>number )?\$(?P<variable>GRPOCTL_\w+)>")
 # Settings that pass a user's own arguments on. The group holds those arguments' names.
 ARGUMENTS = re.compile(
-    r"(?:env\.args|env\.mcp|reward\.args\.[^.]*|\w+\.extra_body|(?:sandbox|sampler)\.arguments)((?:\..*)?)"
+    r"(?:env\.(?:args|mcp|agent_command)|reward\.args\.[^.]*|\w+\.extra_body|(?:sandbox|sampler)\.arguments)((?:\..*)?)"
 )
 # A model reads these, so an example of a key or a URL in them is not taken for a real one.
 PROSE = ("rollout.system", "rollout.prefill", "rollout.chat_template_kwargs", "data.prompt", "judge.rubric")

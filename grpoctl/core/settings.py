@@ -36,6 +36,9 @@ class RunSettings(Section):
 class EnvSettings(Section):
     name: str = about("extract", "A built-in or installed environment, or FILE.py:CLASS.")
     args: dict[str, Any] = about({}, "Keyword arguments of the environment's class.")
+    agent: Text | None = about(None, "In its place, FILE.py:FUNCTION, called with `(task, llm)` for each episode.")
+    agent_command: Text | None = about(None, "In its place, a shell command that is run for each episode.")
+    agent_folder: str | None = about(None, "Where that command runs. Unset: where it was given.")
     tools: list[Text] = about([], "Functions that the policy may call, each FILE.py:FUNCTION or MODULE:FUNCTION.")
     mcp: list[Text] = about([], "MCP servers whose tools it may call, each a shell command or a URL.")
     mcp_shared: bool | None = about(

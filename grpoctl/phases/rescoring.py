@@ -127,11 +127,11 @@ class Rescorer:
 
     def _copies(self, step: int, split: Split, indices: Sequence[int]) -> Iterator[list[Episode]]:
         """Copy the source's groups. What the run has already is left as it is, so a resume grades only the rest."""
-        ours, awaits_grade = self._run_log.episodes, bool(self._grading.functions or self._grading.judge)
+        ours = self._run_log.episodes
         for index in indices:
             played = self._as_played(step, split, index)
             self._failed_in_play += sum(episode.outcome == "error" for episode in played)
-            ours.add(*(replace(e, graded=e.outcome == "error" or not awaits_grade) for e in played))
+            ours.add(*(replace(e, graded=not self._grading.awaited_by(e)) for e in played))
             yield ours.group(step, split, index)
 
     def _as_played(self, step: int, split: Split, index: int) -> list[Episode]:

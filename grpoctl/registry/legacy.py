@@ -12,6 +12,7 @@ PHRASES = {
     "env_code": "the environment's code",
     "tool_code": "the tools' code",
     "tools": "the list of tools",
+    "agent_code": "the agent's code",
     "policy_code": "the policy's code",
     "teacher_code": "the teacher's code",
     "start_adapter": "the starting adapter",

@@ -10,6 +10,7 @@ from statistics import fmean
 
 from ..core.episode import Episode
 from ..core.errors import UsageError, unknown
+from ..core.messages import QUOTED
 from .intervals import Interval, mean_interval
 
 Measure = Callable[[Episode], float | None]
@@ -161,7 +162,7 @@ def _finite(value: float | None) -> bool:
 def _turns(episode: Episode) -> int:
     """Count an episode's turns. Scripted and remote policies leave no tokens, only messages."""
     replies = (message for message in episode.messages[episode.prompt_messages :] if message.role == "assistant")
-    return len(episode.turns) or sum(1 for _ in replies)
+    return len(episode.turns) or sum(QUOTED not in message.extra for message in replies)
 
 
 def _measures(scored: Sequence[Episode]) -> dict[str, Measure]:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TYPE_CHECKING
 
 from ..core.env import Env
 from ..core.episode import Episode
@@ -21,11 +22,27 @@ from .play import Cancelled, Play
 from .players import Model, ModelPlayer, Player, Script, ScriptedPlayer
 from .samplers.sampler import Request, Sampler
 
+if TYPE_CHECKING:
+    from .agents.agent import Agent
+
 # How long the sampler waits for environments, so that episodes with quick ones stay in one batch.
 GATHER_SECONDS = 0.05
 POLL_SECONDS = 0.2
 CLOSE_SECONDS = 2.0
 LEAVE_SECONDS = 1.0
+# The contexts that stay cached for an agent, which may come back to one. An environment has only its last.
+AGENT_STREAMS = 8
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A request, and what to call once it is sampled. An agent may have several under way."""
+
+    request: Request
+    sampled: Callable[[], None]
+
+
+Event = Ask | Episode | BaseException
 
 
 @dataclass(eq=False)
@@ -36,17 +53,18 @@ class Rollout:
     attempt: int
     thread: threading.Thread = field(init=False)
     answers: queue.SimpleQueue[bool] = field(default_factory=queue.SimpleQueue)
-    stream: object = None
+    streams: list[object] = field(default_factory=list)  # The one that was used last comes last.
+    sampling: set[Request] = field(default_factory=set)
     awaited_until: float = field(default_factory=lambda: time.monotonic() + GATHER_SECONDS)
     forced_result: Episode | None = None
 
 
 class Engine:
-    """One pass of a policy over some episodes."""
+    """One pass of a policy over some episodes, each in an environment of its own or played by an agent."""
 
     def __init__(
         self,
-        make_env: Callable[[], Env],
+        make_env: "Callable[[], Env] | Agent",
         policy: Model | Script,
         limits: RolloutSettings,
         seed: int,
@@ -55,9 +73,9 @@ class Engine:
         self._make_env, self._policy, self._limits, self._seed = make_env, policy, limits, seed
         self._teacher = teacher
         self._sampler = policy.sampler if isinstance(policy, Model) else None
-        self._events: queue.SimpleQueue[tuple[Rollout, Request | Episode | BaseException]] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[tuple[Rollout, Event]] = queue.SimpleQueue()
         self._rollouts: set[Rollout] = set()
-        self._sampling: dict[Request, Rollout] = {}
+        self._sampling: dict[Request, tuple[Rollout, Ask]] = {}
 
     def play(self, blanks: Iterable[Episode]) -> Generator[Episode | None, None, None]:
         """Yield each episode as it ends, and None between times, so that the caller can see to other things."""
@@ -72,7 +90,7 @@ class Engine:
                     return
                 self._enforce_turn_timeout()
                 if (event := self._next_event()) is not None:
-                    if self._sampler and not serving and isinstance(event[1], Request):  # A stored pass needs none.
+                    if self._sampler and not serving and isinstance(event[1], Ask):  # A stored pass needs none.
                         cleanup.enter_context(self._sampler.serving())
                         serving = True
                     yield self._handle(*event)
@@ -89,24 +107,33 @@ class Engine:
 
     def _work(self, rollout: Rollout) -> None:
         try:
-            self._events.put((rollout, rollout.play.run(self._make_env, partial(self._player, rollout))))
+            self._events.put((rollout, self._played(rollout)))
         except BaseException as error:
             self._events.put((rollout, error))
 
-    def _player(self, rollout: Rollout, env: Env) -> Player:
-        blank = rollout.play.blank
+    def _played(self, rollout: Rollout) -> Episode:
+        play, blank = rollout.play, rollout.play.blank
         policy = self._teacher if self._teacher and blank.teacher else self._policy
-        if not isinstance(policy, Model):
-            return ScriptedPlayer(partial(rollout.play.call, policy, env), self._limits.stop)
+        seed = derive_seed(self._seed, blank.step, blank.task.id, blank.sample)
+
+        def submit(request: Request, sampled: Callable[[], None]) -> None:
+            self._events.put((rollout, Ask(request, sampled)))
 
         def sample(request: Request) -> None:
-            self._events.put((rollout, request))
+            submit(request, partial(rollout.answers.put, True))
             if not rollout.answers.get():
                 raise Cancelled
 
-        return ModelPlayer(policy, derive_seed(self._seed, blank.step, blank.task.id, blank.sample), sample)
+        def player(env: Env) -> Player:
+            if isinstance(policy, Model):
+                return ModelPlayer(policy, seed, sample)
+            return ScriptedPlayer(partial(play.call, policy, env), self._limits.stop)
 
-    def _next_event(self) -> tuple[Rollout, Request | Episode | BaseException] | None:
+        if callable(self._make_env):
+            return play.run(self._make_env, player)
+        return self._make_env.play(blank, policy, seed, submit, lambda: play.cancelled)
+
+    def _next_event(self) -> tuple[Rollout, Event] | None:
         timeout = POLL_SECONDS
         if self._sampling:  # Each rollout has its own deadline, so a slow environment is waited for once a turn.
             timeout = max(rollout.awaited_until for rollout in self._rollouts) - time.monotonic()
@@ -115,24 +142,39 @@ class Engine:
         except queue.Empty:
             return None
 
-    def _handle(self, rollout: Rollout, event: Request | Episode | BaseException) -> Episode | None:
+    def _handle(self, rollout: Rollout, event: Event) -> Episode | None:
         if rollout not in self._rollouts or (rollout.forced_result and event is not rollout.forced_result):
             return None
         if isinstance(event, BaseException):
             raise event
-        stream = event.stream if isinstance(event, Request) else None
-        if self._sampler and rollout.stream not in (None, stream):
-            self._sampler.release(rollout.stream)
-        if isinstance(event, Request):
-            assert self._sampler is not None
-            rollout.stream, rollout.awaited_until, self._sampling[event] = stream, 0.0, rollout
-            self._sampler.submit(event)
+        if isinstance(event, Ask):
+            self._submit(rollout, event)
             return None
         self._remove(rollout)
+        for request in rollout.sampling:  # Its agent did not wait for it, so it ends at its next token.
+            request.max_new_tokens = len(request.ids) + 1
+        self._release(rollout, keep=0)
         if event.outcome == "error" and rollout.attempt < self._limits.retries:
             self._start(rollout.play.blank, rollout.attempt + 1)
             return None
         return event
+
+    def _submit(self, rollout: Rollout, ask: Ask) -> None:
+        assert self._sampler is not None
+        request = ask.request
+        rollout.streams = [*(stream for stream in rollout.streams if stream is not request.stream), request.stream]
+        rollout.sampling.add(request)
+        self._release(rollout, keep=1 if callable(self._make_env) else AGENT_STREAMS)
+        rollout.awaited_until, self._sampling[request] = 0.0, (rollout, ask)
+        self._sampler.submit(request)
+
+    def _release(self, rollout: Rollout, keep: int) -> None:
+        """Free its streams, but for the last `keep` and any that are being sampled."""
+        busy = [request.stream for request in rollout.sampling]
+        for stream in rollout.streams[: -keep or None]:
+            if self._sampler and stream not in busy:
+                rollout.streams.remove(stream)
+                self._sampler.release(stream)
 
     def _advance(self, sampler: Sampler) -> None:
         """Let the sampler work a little, and wake the episodes whose replies it has finished."""
@@ -143,9 +185,13 @@ class Engine:
                 raise RunError("Sampling ran out of memory. Resume with a lower --max-concurrency.") from None
             raise
         for request in finished:
-            rollout = self._sampling.pop(request)
+            rollout, ask = self._sampling.pop(request)
+            rollout.sampling.remove(request)
+            if rollout not in self._rollouts:
+                self._release(rollout, keep=0)
+                continue
             rollout.awaited_until = time.monotonic() + GATHER_SECONDS
-            rollout.answers.put(True)
+            ask.sampled()
 
     def _enforce_turn_timeout(self) -> None:
         limit, now = self._limits.turn_timeout, time.monotonic()

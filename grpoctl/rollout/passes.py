@@ -14,6 +14,7 @@ from ..registry.episodes import EpisodeStore
 from .engine import Engine
 from .grading.functions import RewardFunctions
 from .grading.judge import Judge
+from .grading.lowest import awaits_lowest, with_lowest, with_lowest_share
 
 # Each group that waits for its grades holds a thread. Play pauses here when it outruns the reward functions.
 MAX_GRADING = 64
@@ -41,10 +42,16 @@ class Grading:
 
     def changes(self, members: Sequence[Episode]) -> list[Episode]:
         """The members of a group whose grade is new. A judge may score them all again, as it sets them side by side."""
-        fresh = [member for member in members if not member.graded]
+        earlier, fresh = [m for m in members if m.graded], [m for m in members if not m.graded]
+        fresh = with_lowest_share(fresh) if self.functions or self.judge else [replace(m, graded=True) for m in fresh]
         if self.functions:
             fresh = self.functions.grade(fresh, self.retries, self.max_steps, self.steps_per_epoch)
-        return self.judge.grade(fresh, [m for m in members if m.graded], self.retries) if self.judge else fresh
+        fresh = self.judge.grade(fresh, earlier, self.retries) if self.judge else fresh
+        return with_lowest(fresh, list({member.sample: member for member in (*earlier, *fresh)}.values()))
+
+    def awaited_by(self, played: Episode) -> bool:
+        """Whether an episode's reward is not final until its group is graded."""
+        return played.outcome != "error" and bool(self.functions or self.judge or awaits_lowest(played))
 
 
 class Pass:
@@ -62,8 +69,7 @@ class Pass:
         with closing(engine.play(self._blanks(group for group in groups if group.index not in whole))) as playing:
             for episode in playing:
                 if episode is not None:
-                    awaits_grade = self._grading.functions or self._grading.judge
-                    episode = replace(episode, graded=episode.graded or not awaits_grade)
+                    episode = replace(episode, graded=not self._grading.awaited_by(episode))
                     self._store.add(episode)
                     self._note(episode)
                 while not self._graded.empty():
@@ -142,7 +148,7 @@ def _check_same_start(members: Sequence[Episode]) -> None:
     prompts = [scrubbed(prompt) for prompt in shown if prompt]  # As those that a resume read from the registry are.
     if any(prompt != prompts[0] for prompt in prompts):
         warnings.warn(
-            "reset() gave different prompts for one task, so a group's rewards are not comparable. "
-            "Draw all randomness from random.Random(task.seed).",
+            "reset() gave different prompts for one task, or an agent opened with different ones, so a group's rewards "
+            "are not comparable. Draw all randomness from random.Random(task.seed), or in an agent from the row.",
             stacklevel=1,
         )

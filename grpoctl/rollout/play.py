@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 from ..core.env import Env, Step
 from ..core.episode import Episode, Outcome, Turn
 from ..core.errors import UsageError
-from ..core.messages import CALLS, Message, tagged, with_system
+from ..core.messages import Message, with_system
 from ..core.progress import log
 from ..core.settings import RolloutSettings
-from .players import Player, Reply
+from .players import Player
 from .tools import Tools, read_plain, with_tools
 
 T = TypeVar("T")
@@ -95,7 +95,7 @@ class Play:
                 outcome = "max_tokens"
                 break
             deadline += time.monotonic() - asked  # How busy the sampler is must not decide an episode's score.
-            self._messages.append(_stored(reply))
+            self._messages.append(reply.message)
             self._turns += [reply.turn] if reply.turn else []
             heard = reply.parsed or (read_plain(reply.text) if env.tools else self._messages[-1])
             step = self._take(self.call(env.step, heard), "step()", env.tools)
@@ -139,14 +139,6 @@ class Play:
             parts=dict(parts),
             success=verdicts[-1] if verdicts else None,
         )
-
-
-def _stored(reply: Reply) -> Message:
-    """The reply as a message, with any tool calls that grading, having no tokenizer, could not read from its text."""
-    message = Message("assistant", reply.text, reply.extra)
-    if reply.parsed and (calls := reply.parsed.extra["tool_calls"]) != read_plain(tagged(message)).extra["tool_calls"]:
-        return replace(message, extra={**message.extra, CALLS: calls})
-    return message
 
 
 def _checked(step: object, source: str) -> Step:

@@ -5,6 +5,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,10 +28,12 @@ from ..rollout.passes import Grading
 from ..rollout.ray_envs import remote_envs
 from ..rollout.tools import Tools, with_tools
 from ..sandbox.choose import remove_leftovers
-from .data.layouts import announce
+from .data.layouts import announce, announce_to_agent
+from .settings.agents import AGENT, check_agent
 from .settings.remote import open_judge
 
 if TYPE_CHECKING:
+    from ..rollout.agents.agent import Agent
     from ..rollout.chat import Chat
 
 
@@ -46,14 +49,17 @@ class Environment:
         self.env_class = env_with_tools(settings.env.name, settings.env.has_tools)
         self.rewards, self.judge = rewards, judge
         self._name, self._system = settings.env.name, settings.rollout.system
+        self._command = settings.env.agent_command
         self._tasks: dict[Split, list[Task]] = {}
         self._data, self._retries = settings.data, settings.rollout.retries
         self.originals: dict[str, str] = {}  # The id that the environment gave each task, which repeats share.
         _check_arguments(self.env_class, settings.env.args)
         self._make_here = lambda: toolkit.equip(instantiate(self.env_class, settings.env.args, context))
-        self.make_env: Callable[[], Env] = self._make_here
+        self.make_env: Callable[[], Env] | Agent = self._make_here
 
     def require_reward(self) -> None:
+        if self._command and not (self.rewards or self.judge):
+            raise UsageError("A command's last line is a completion, not a reward. Add --reward to grade it.")
         if not (self.env_class.rewarded or self.rewards or self.judge):
             raise UsageError(f"{self._name} has no reward of its own. Add --reward NAME or --reward FILE.py:FUNCTION.")
 
@@ -64,7 +70,8 @@ class Environment:
         """Say, and give, what became of the columns of each file of tasks."""
         data = self._data
         paths = filter(None, (data.path, data.eval_path) if self.env_class.reads_columns else ())
-        return {path: announce(path, data, "tasks") for path in paths}
+        say = announce_to_agent if self._name == AGENT else partial(announce, kind="tasks")
+        return {path: say(path, data) for path in paths}
 
     def tasks(self, split: Split) -> list[Task]:
         if split not in self._tasks:
@@ -149,7 +156,13 @@ def open_environment(settings: Settings, owner: str, home: Home) -> Iterator[Env
             rewards = held.enter_context(RewardFunctions(settings.reward, context))
             toolkit = Toolkit(settings.env, settings.rollout.turn_timeout, held)
             environment = Environment(settings, context, rewards if settings.reward.functions else None, judge, toolkit)
-            if settings.ray.address:
+            if settings.env.name == AGENT:
+                from ..rollout.agents.opening import open_agent  # It brings in the HTTP server.
+
+                check_agent(settings)
+                graded = bool(environment.rewards or judge)
+                environment.make_env = held.enter_context(open_agent(settings.env, settings.rollout, context, graded))
+            elif settings.ray.address:
                 environment.make_env = held.enter_context(remote_envs(settings.ray, settings.env, context))
             yield environment
     finally:

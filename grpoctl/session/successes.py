@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from ..core.episode import Episode
+from ..core.episode import RAN_OUT, Episode
 from ..core.progress import log
 from ..registry.grades import as_played, store_successes, withdraw_successes
 from ..rollout.grading.success import Threshold, all_gave_one, one_is_the_top, paying
@@ -74,7 +74,13 @@ class Successes:
 
     def _warn_of_none(self, group: Sequence[Episode]) -> None:
         cure = "If None stands for a wrong answer, return 0."
-        if unscored := next((episode for episode in group if episode.unscored), None):
+        if ran_out := next((episode for episode in group if episode.unscored and RAN_OUT in episode.info), None):
+            self._once(
+                RAN_OUT,
+                f"An episode of task {ran_out.task.id} is unscored, as its agent gave no reward and its group has "
+                f"none. {ran_out.info[RAN_OUT]} To score such episodes, catch that error in the agent and return 0.",
+            )
+        elif unscored := next((episode for episode in group if episode.unscored), None):
             self._once(
                 "unscored",
                 f"An episode of task {unscored.task.id} is unscored: every reward function returned None. "

@@ -43,6 +43,16 @@ def choose_layout(
     return replace(layout, answer=answer, carried=tuple(key for key in carried if key not in shown))
 
 
+def layout_if_any(rows: Sequence[Row], name: str, prompt: str | None = None, answer: str | None = None) -> Layout:
+    """The layout of an agent's rows. It reads them itself, so they need no prompt, and none is guessed at."""
+    try:
+        return choose_layout(rows, name, prompt, answer)
+    except UsageError:
+        if prompt:
+            raise
+    return choose_layout(rows, name, "prompt" if any(root_of("prompt", row.data) for row in rows) else "", answer)
+
+
 def _require(column: str, rows: Sequence[Row], columns: Sequence[str], flag: str, name: str, cure: str = "") -> None:
     if all(cell(row.data, column) is None for row in rows):
         if root_of(column, columns):

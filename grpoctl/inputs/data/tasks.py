@@ -14,23 +14,28 @@ from ...core.seeds import content_id
 from ...core.settings import DataSettings
 from ...core.task import Task
 from .chats import unpacked
-from .columns import CHATS, SYSTEMS, Data, Layout, at, carried_by, cell, with_carried
-from .known_layouts import choose_layout
+from .columns import CHATS, SYSTEMS, Data, Layout, as_text, at, carried_by, cell, with_carried
+from .known_layouts import choose_layout, layout_if_any
 from .rows import Row, read_rows
 
 _LOWERED = ("prompt", "text", "question", "messages", "split")
 
 
-def read_tasks(source: str, settings: DataSettings | None = None) -> list[Task]:
+def read_tasks(source: str, settings: DataSettings | None = None, whole_rows: bool = False) -> list[Task]:
     """The rows of a file or data set as tasks, as the `prompts` environment reads them.
 
     `settings` is an environment's `context.data`, which has `--prompt` and `--answer`. A task's `data` has `prompt`,
-    which is a string or a list of messages, and the row's other columns.
+    which is a string or a list of messages, and the row's other columns. With `whole_rows`, as for an agent, it keeps
+    every column, and has a `prompt` only where the columns make clear what that is.
     """
     settings, rows = settings or DataSettings(), read_rows(source)
-    layout = choose_layout(rows, source, settings.prompt, settings.answer)
-    tasks = _told_apart([_task(row, layout, settings.continue_final_message) for row in rows])
-    return [_with_references(task, row.data, layout) for task, row in zip(tasks, rows, strict=True)]
+    layout = (layout_if_any if whole_rows else choose_layout)(rows, source, settings.prompt, settings.answer)
+    if layout.prompt:
+        tasks = _told_apart([_task(row, layout, settings.continue_final_message) for row in rows])
+    else:
+        tasks = numbered(list(map(_without_prompt, rows)))
+    pairs = [(_with_references(task, row.data, layout), row) for task, row in zip(tasks, rows, strict=True)]
+    return [replace(task, data={**row.data, **task.data}) if whole_rows else task for task, row in pairs]
 
 
 def prompt_of(task: Task) -> list[Message]:
@@ -72,6 +77,13 @@ def _task(row: Row, layout: Layout, continued: bool) -> Task:
     answers = [str(value) for key, value in data.items() if key.lower() == "answer" and value is not None]
     columns = {"prompt": prompt, **_set_aside(data, "prompt")}
     return Task(content_id(prompt, answers), columns, source=row.source, **_labels(data))
+
+
+def _without_prompt(row: Row) -> Task:
+    """The task that a whole row is. Its id is the same in any split, and in a CSV file."""
+    data = {"split" if key.lower() == "split" else key: value for key, value in row.data.items()}
+    columns = {key.lower(): as_text(value) for key, value in data.items() if key != "split" and value not in (None, "")}
+    return Task(content_id(columns), data, source=row.source, **_labels(data))
 
 
 def _asking(chat: list[dict[str, Any]], column: str, data: dict[str, Any], continued: bool) -> list[dict[str, Any]]:

@@ -19,7 +19,7 @@ HIDDEN = "<hidden>"
 # Of the settings that hold free text, only these are shown: what was trained, on what, and how it must be prompted.
 PUBLIC_TEXT = (
     *("model.name", "model.revision", "model.adapter", "model.chat_template", "lora.targets"),
-    *("env.name", "data.path", "data.eval_path", "data.prompt", "data.answer", "train.from_run"),
+    *("env.name", "env.agent", "data.path", "data.eval_path", "data.prompt", "data.answer", "train.from_run"),
     *("warm_start.data", "warm_start.prompt", "warm_start.answer", "rollout.policy", "teacher.policy"),
     *("rollout.system", "rollout.prefill", "rollout.stop", "rollout.chat_template_kwargs"),
     *("rollout.split", "rollout.seeds", "rollout.task_ids", "run.report_to", "checkpoint.metric_for_best_model"),

@@ -101,7 +101,7 @@ def _evaluated(home: Home, ref: str, like: Side | None, on_progress: OnProgress 
     """Have the weights play the tasks of `like` under its settings, as an evaluation that later comparisons reuse."""
     layer = _same_conditions(like) if like else {}
     asked = Asked(layer | {"model.adapter": ref}, config="", whole_environment=bool(like))
-    if any(PREFIX in str(layer.get(key)) for key in ("reward.functions", "env.name", "env.tools")):
+    if any(PREFIX in str(layer.get(key)) for key in ("reward.functions", "env.name", "env.tools", "env.agent")):
         raise UsageError(
             f"{ref} has not played these tasks, and they need what was given as a Python object. "
             f"Give it to grpoctl.evaluate({ref!r}, ...), and compare that run."

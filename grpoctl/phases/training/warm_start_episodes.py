@@ -4,7 +4,7 @@ import statistics
 from dataclasses import replace
 from itertools import groupby
 
-from ...core.episode import Episode
+from ...core.episode import LOWEST, Episode
 from ...core.errors import UsageError
 from ...core.layers import parse
 from ...core.progress import log
@@ -59,6 +59,7 @@ def _pairs(groups: Groups, name: str) -> list[tuple[Episode, ...]]:
 
 def _best(groups: Groups, name: str, min_reward: float | None) -> list[tuple[Episode, ...]]:
     """The distinct episodes at the top of their group, if they are also good by the standard of the whole run."""
+    groups = [[episode for episode in group if LOWEST not in episode.info] for group in groups]
     episodes = [episode for group in groups for episode in group]
     rewards = list(map(_reward, episodes))
     if min_reward is None and any(episode.success for episode in episodes):

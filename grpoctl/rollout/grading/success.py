@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from ...core.episode import Episode
+from ...core.episode import LOWEST, Episode
 from ...core.errors import UsageError
 from ...core.settings import RewardSettings
 from ...inputs.code.plugins import RewardSpec, is_users, parse_reward
@@ -41,7 +41,8 @@ class Threshold:
         value = episode.reward if self.name == "reward" else episode.parts.get(self.name)
         if episode.reward is None or value is None:
             return replace(episode, success=None)
-        return replace(episode, success=value >= self.least or math.isclose(value, self.least))
+        reached = value >= self.least or math.isclose(value, self.least)
+        return replace(episode, success=reached and LOWEST not in episode.info)
 
 
 def carried_over(rule: str, before: Sequence[str], after: Sequence[str]) -> str | None:

@@ -12,7 +12,7 @@ from ...core.settings import DataSettings, Settings, WarmStartSettings
 from ...inputs.code.plugins import find_env
 from ...inputs.data.chats import chat_of, is_chat
 from ...inputs.data.columns import Layout, at, carried_by, cell
-from ...inputs.data.known_layouts import choose_layout
+from ...inputs.data.known_layouts import choose_layout, layout_if_any
 from ...inputs.data.rows import Row, read_rows
 from ...inputs.data.tasks import prompt_of, read_tasks
 from ...registry.runs import Run
@@ -33,6 +33,18 @@ def announce(path: str, given: DataSettings | WarmStartSettings, kind: str) -> d
         said.append(f"unused{', unless a reward asks for them' if kind == 'tasks' else ''}: {', '.join(unused):.300}")
     log.info(f"{path.rpartition('/')[2]}: {'; '.join(said)}.")
     return {"prompt": list(layout.prompt), "answer": layout.answer, "carried": list(layout.carried), "unused": unused}
+
+
+def announce_to_agent(path: str, given: DataSettings) -> dict[str, Any]:
+    """The same for an agent, which gets every column. The prompt still decides which rows are held out together."""
+    layout = layout_if_any(read_rows(path), path, given.prompt, given.answer)
+    said = ["the agent gets each row whole"]
+    if given.use_splits:
+        by = " and ".join(layout.shown) or "all their columns (name those that make a task with --prompt)"
+        said.append(f"rows are told apart for the splits by {by}")
+    said += [f"answer from {layout.answer}"] if layout.answer else []
+    log.info(f"{path.rpartition('/')[2]}: {'; '.join(said)}.")
+    return {"prompt": list(layout.prompt), "answer": layout.answer, "carried": [], "unused": []}
 
 
 def _prompt_and_answer(layout: Layout, first: Row, kind: str, continued: bool) -> str:

@@ -6,7 +6,7 @@ from functools import cache, partial
 
 from ...core.episode import Episode, Turn
 from ...core.errors import UsageError
-from ...core.messages import PREFILL, Message, split_prefill, tagged
+from ...core.messages import PREFILL, QUOTED, Message, split_prefill, tagged
 from ...core.progress import log
 from ...core.task import Task
 from ...models.network import Row
@@ -52,17 +52,17 @@ def _document(text: str, chat: Chat) -> list[int]:
 
 def _turns(episode: Episode, chat: Chat) -> tuple[Turn, ...]:
     turns: list[Turn] = []
-    start, replies, cue = 0, _replies(episode), None
+    start, replies, cue, tools = 0, _replies(episode), None, False
     for place in replies:
         restart = max((at for at in (0, *episode.restarts) if start <= at < place), default=None)
         shown = episode.messages[start if restart is None else restart : place]
         if restart is None:
             ask = partial(chat.continuation, turns[-1].reply_ids, shown, cue)
         else:
-            ask = partial(chat.opening, shown)
+            ask, tools = partial(chat.opening, shown), bool(tools_of(shown))
         cue, text = _after_cue(episode.messages[place], ask, own=bool(split_prefill(shown)[1]))
         cut_off = place == replies[-1] and episode.outcome == "max_tokens"
-        reply = _reply(text, chat, cut_off, bool(tools_of(episode.messages)))
+        reply = _reply(text, chat, cut_off, tools)
         turns.append(Turn(tuple(cue.ids), reply, (), restart is not None))
         start = place + 1
     return tuple(turns)
@@ -85,7 +85,7 @@ def _replies(episode: Episode) -> list[int]:
     messages, replies = episode.messages, []
     for start, stop in zip((episode.prompt_messages, *episode.restarts), (*episode.restarts, None), strict=True):
         places = [place for place in range(len(messages))[start:stop] if messages[place].role == "assistant"]
-        places = [place for place in places if not messages[place].extra.get(PREFILL)]
+        places = [place for place in places if not any(map(messages[place].extra.get, (PREFILL, QUOTED)))]
         while start in episode.restarts and places[1:] and messages[places[0]] in messages[:start]:
             del places[0]
         replies += places

@@ -53,6 +53,8 @@ def reward_conditions(run: Run) -> Conditions:
     code = {f"reward_code:{reward.name}": reward.target for reward in rewards}
     return {
         describe("env_code"): _code(settings["env"]["name"], hashes.get("env_code")),
+        describe("agent_code"): _code(settings["env"].get("agent") or "", hashes.get("agent_code")),
+        "env.agent_command": settings["env"].get("agent_command"),
         "env.args": settings["env"]["args"],
         **_tool_conditions(run),
         "rewards": {reward.name: reward.weight for reward in rewards},

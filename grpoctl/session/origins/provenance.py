@@ -9,8 +9,10 @@ from typing import Any
 
 from ...core.errors import UsageError
 from ...core.progress import log
-from ...core.settings import Settings
+from ...core.seeds import content_id
+from ...core.settings import EnvSettings, Settings
 from ...inputs.code.plugins import GLOBALS, code_hash, parse_reward, reward_hashes
+from ...inputs.tools.mcp_commands import script_hashes
 from ...inputs.tools.toolkit import tools_hash
 from ...registry.files import digest
 from ...registry.legacy import describe as describe
@@ -52,6 +54,7 @@ def input_hashes(settings: Settings, start: Reference) -> dict[str, str]:
     hashes = {
         "env_code": code_hash(settings.env.name),
         "tool_code": tools_hash(settings.env),
+        "agent_code": _agent_hash(settings.env),
         "policy_code": code_hash(settings.rollout.policy or ""),
         "teacher_code": code_hash(settings.teacher.policy or ""),
         "start_adapter": start.fingerprint(),
@@ -77,6 +80,12 @@ def of_a_reward(key: str) -> bool:
 
 def _file_hash(path: str | None) -> str | None:
     return digest(Path(path)) if path and Path(path).is_file() else None
+
+
+def _agent_hash(env: EnvSettings) -> str | None:
+    """Hash an agent's function, or the scripts that its command names."""
+    scripts = script_hashes(env.agent_command or "", env.agent_folder or "")
+    return content_id(scripts) if scripts else code_hash(env.agent or "")
 
 
 def _weights_hash(model: str | None) -> str | None:

@@ -1,0 +1,1 @@
+"""Playing episodes with the agent that a user already has, which reaches the policy through the gateway."""
