@@ -76,6 +76,7 @@ class Learner(Generic[Data]):
         assert objective.grouped or self.team.size == 1, "Only groups are shared out among processes."
         self.optimiser = Optimiser(policy, train, self.team)
         self._budget = Budget(policy, train, objective.grouped)
+        self.interrupted = False  # Another thread sets it to end an update.
 
     def update(self, data: Data, learning_rate: float, seed: int = 0) -> Update:
         """Take an optimiser step for each mini-batch that the objective makes of `data`."""
@@ -149,6 +150,8 @@ class Learner(Generic[Data]):
         return parts
 
     def _forward(self, part: Sequence[E]) -> Tensor:
+        if self.interrupted:
+            raise KeyboardInterrupt
         rows = [row for example in part for row in example.rows]
         return self._network.logprobs(rows, self.objective.temperature) if part else self._network.idle()
 

@@ -14,7 +14,8 @@ PROBE = ([1, 2, 3, 4], [1, 2, 3])
 
 def snapshot(policy: Policy) -> Policy:
     """Copy what trains, and every module with its switches. The frozen weights are shared, and take no more memory."""
-    model = policy.network.model
+    # FlexAttention may be compiled again in any pass, and torch.fx then patches the modules of every thread.
+    model, policy.network.flex_from = policy.network.model, None
     frozen = [weight for weight in model.parameters() if not weight.requires_grad]
     scales = [getattr(weight, "quant_state", None) for weight in frozen]
     memo: dict[int, Any] = {id(part): part for part in [*frozen, *scales, *model.buffers()]}

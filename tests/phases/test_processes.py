@@ -47,7 +47,7 @@ SCRIPT = """
 
     for name, settings in json.loads(sys.argv[1]).items():
         grpoctl.train(settings, name=name)
-        grpoctl.resume(name, steps=2)
+        grpoctl.resume(name, steps=settings["train"]["steps"] + 1)
         gc.collect()
         gc.freeze()  # Later runs' collections then skip the libraries.
 """
@@ -60,6 +60,8 @@ def test_two_processes_give_the_gradient_of_one_and_resume(home, write, tiny_mod
         for case, changes in CASES.items()
         for sharding in ("ddp", "fsdp2")
     }
+    lagging = {"model.name": tiny_model, "train": SHARED["train"] | {"steps": 3, "lag": 1}, "grpo.beta": 0.1}
+    runs["lag-ddp"] = SHARED | lagging
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
     launcher += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     command = [*launcher, write("script.py", SCRIPT), json.dumps(runs)]
@@ -80,3 +82,6 @@ def test_two_processes_give_the_gradient_of_one_and_resume(home, write, tiny_mod
             assert together["result"]["test"] == alone["result"]["test"]
             for metric in {"grad_norm", "loss", "kl"} & alone["metrics"].keys():
                 assert dict(together["metrics"][metric]) == pytest.approx(dict(alone["metrics"][metric]), 1e-4, 1e-6)
+    grpoctl.train(SHARED | lagging | {"train": lagging["train"] | {"steps": 4}}, name="lag")
+    states = [load_file(home / f"runs/{run}/states/step-4.safetensors") for run in ("lag-ddp", "lag")]
+    assert_same(*(flat(state[key] for key in sorted(state) if key.endswith("exp_avg")) for state in states), 1e-4)

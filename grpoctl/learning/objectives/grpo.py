@@ -17,6 +17,7 @@ from ..advantages import advantages
 from ..batches import Example
 from ..learner import Advantages, Learner, Objective, Plan, Results
 
+LAG_CAP = 2.0
 NOTHING_FINISHED = (
     "No episode of a step finished, so grpo.mask_truncated_completions left nothing to train on. "
     "Raise --max-new-tokens or --max-turns."
@@ -25,11 +26,15 @@ NOTHING_FINISHED = (
 
 @dataclass(frozen=True)
 class GrpoData:
-    """A step's graded groups, the same in every process. `off_policy`: other weights than these played them."""
+    """A step's graded groups, the same in every process.
+
+    `off_policy`: other weights than these played them. `lagged`: these did, before their latest step.
+    """
 
     groups: Sequence[Sequence[Episode]]
     beta: float = 0.0
     off_policy: bool = False
+    lagged: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,11 +97,13 @@ class GrpoBatch:
             return losses.teacher_loss(logprobs, sample.advantage, self._objective.teacher_weight)
         if sample not in self.old or self._first_steps.get(sample) == step:
             self.old[sample], self._first_steps[sample] = logprobs.detach(), step
-            self._per_token["sampler_gap"][step, sample] = (self.old[sample] - sample.sampled).abs()
+            self._per_token["lag_gap" if self._data.lagged else "sampler_gap"][step, sample] = (
+                self.old[sample] - sample.sampled
+            ).abs()
         old = self.old[sample]
         loss, clipped = losses.policy_loss(logprobs, old, sample.advantage, self._settings)
         self._per_token["clipped"][step, sample] = clipped
-        if cap := self._settings.importance_sampling_cap:
+        if cap := self._settings.importance_sampling_cap or (self._data.lagged and LAG_CAP):
             loss = loss * losses.sampler_correction(old, sample.sampled, cap)
         if self._data.beta:
             kl = losses.kl_estimate(logprobs, self.reference[sample])

@@ -14,6 +14,7 @@ import torch
 from ...core.episode import Episode
 from ...learning.learner import Update
 from ...learning.objectives.grpo import GrpoData
+from ...models.devices.room import needing_memory
 from ...models.policy import Policy
 from ...registry.grades import METRICS as SUCCESS_METRICS
 from ...session.states import Position
@@ -28,7 +29,8 @@ class StepAhead(Source):
     """Gives the batches of `source`, each played during the update before it."""
 
     def __init__(self, source: "GrpoBatches", weights: Weights) -> None:
-        self._source, self._weights = source, weights
+        self._source, self._weights, self._successes = source, weights, source.successes
+        self._withdrawn = self._successes.withdrawn  # As it was when the latest batch was made.
         self._ahead: tuple[Position, Batch] | Exception | None = None
         self._metrics: dict[str, float] = {}  # Of the step that trains. The loop records them after its update.
 
@@ -36,7 +38,9 @@ class StepAhead(Source):
         ahead, self._ahead = self._ahead, None
         if isinstance(ahead, Exception):
             raise ahead
-        after, batch = ahead or (at, self._play(at, {}))
+        if ahead is None or self._successes.withdrawn != self._withdrawn:
+            ahead = at, self._play(at, {})  # If validation has withdrawn its successes, from the stored episodes.
+        after, batch = ahead
         vars(at).update(vars(after))
         self._metrics = batch.metrics
         return batch
@@ -58,30 +62,31 @@ class StepAhead(Source):
         return updating.result()
 
     def _play_ahead(self, following: Position) -> None:
-        successes = self._source.successes
-        withdrawn = successes.withdrawn
+        withdrawn = self._successes.withdrawn
         try:
             self._ahead = following, self._play(following, self._metrics)
         except Exception as error:  # It is the next step's failure, so this one is still recorded and saved.
             self._ahead = error
-        for name in SUCCESS_METRICS if successes.withdrawn != withdrawn else ():
+        for name in SUCCESS_METRICS if self._successes.withdrawn != withdrawn else ():
             self._metrics.pop(name, None)
 
     def _play(self, at: Position, before: Mapping[str, float]) -> Batch:
         with self._weights.playing_older() as older:
             batch = self._source.batch(at, before)
+        self._withdrawn = self._successes.withdrawn
         assert isinstance(batch.data, GrpoData)
         if at.step == 1 or batch.data.off_policy:  # The learner's own weights played it, or another run did.
             return batch
         own = [episode for group in batch.groups for episode in group if episode.turns and not episode.teacher]
         temperature = self._source.run_log.settings.rollout.temperature
         gap = {"sampler_gap": _sampler_gap(older, own[0], temperature)} if own else {}
-        return batch._replace(data=replace(batch.data, off_policy=True), metrics=batch.metrics | gap)
+        return batch._replace(data=replace(batch.data, lagged=True), metrics=batch.metrics | gap)
 
 
 @torch.no_grad()
 def _sampler_gap(player: Policy, episode: Episode, temperature: float) -> float:
     """How far the sampler's log-probs lie from the learner's pass over the same weights. The update has newer ones."""
-    ours = torch.cat([player.network.logprobs([row], temperature) for row in episode.contexts()]).cpu()
+    with needing_memory("Memory ran out beside the update. Resume with a lower train.micro_batch_tokens."):
+        ours = torch.cat([player.network.logprobs([row], temperature) for row in episode.contexts()]).cpu()
     sampled = torch.tensor([logprob for turn in episode.turns for logprob in turn.logprobs])
     return float((ours - sampled).abs().mean())
