@@ -23,9 +23,27 @@ WATCHED = """
             step = super().step(reply)
             with open(Path(__file__).with_name("nodes"), "a") as log:
                 print(os.environ.get("NODE"), file=log)
-            while os.environ.get("NODE") == "doomed" and Path(__file__).with_name("armed").exists():
+            while os.environ["NODE"] == "doomed" or "doomed" not in Path(__file__).with_name("nodes").read_text():
                 time.sleep(0.1)
             return step
+"""
+COUNTED = """
+    import os, time
+    from pathlib import Path
+    from grpoctl import Env, Message, Step, read_rows
+
+    class Counted(Env):
+        \"""Tells which reading of its data it was given, as `r2e` keeps them. One task ends its worker, once.\"""
+
+        def reset(self, task):
+            self.rows, self.task = read_rows(str(Path(__file__).with_name("rows.txt"))), task
+            return [Message("user", "Hello")]
+
+        def step(self, reply):
+            if self.task.seed == 5 and not (died := Path(__file__).with_name("died")).exists():
+                died.touch()
+                os._exit(1)
+            return Step([Message("user", f"{os.getpid()} {id(self.rows[0])}")], reward=1, done=True)
 """
 
 
@@ -65,7 +83,6 @@ def test_ray_stores_the_same_episodes_also_when_a_node_is_killed(cli, write, clu
         cluster.remove_node(cluster.doomed, allow_graceful=False)
 
     (nodes := tmp_path / "nodes").touch()
-    (tmp_path / "armed").touch()
     threading.Thread(target=kill, daemon=True).start()
     cli(*options, "--env", write("watched.py", WATCHED) + ":Watched", "--ray", cluster.address)
     assert cli.json("sql", QUERY.format("run3")) == expected
@@ -84,6 +101,14 @@ def test_ray_stores_the_same_episodes_also_when_a_node_is_killed(cli, write, clu
     monkeypatch.setenv("WORD", "sesame")  # Only the driver has it.
     where = {"env": Where, "env_arg": {"word": "env:WORD"}}
     assert grpoctl.collect(**where, policy="noop", seeds=[0], ray=cluster.address)["mean_reward"] == 1
+
+
+def test_a_worker_reads_the_data_once_for_all_its_episodes(cli, write, cluster):
+    write("rows.txt", "One row")
+    options = ["--env", write("counted.py", COUNTED) + ":Counted", "--seeds", "0:8", "--num-generations", 1]
+    assert cli.json("collect", "--policy", "noop", *options, "--ray", cluster.address)["mean_reward"] == 1
+    readings = cli.json("sql", "SELECT json_extract(messages, '$[2].content') AS reading FROM episodes")
+    assert len(readings) == 8 and len({row["reading"] for row in readings}) <= 3  # Two workers, and one's successor.
 
 
 def test_a_wrong_address_is_refused_at_once(cli):
