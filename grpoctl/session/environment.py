@@ -54,7 +54,9 @@ class Environment:
         self._data, self._retries = settings.data, settings.rollout.retries
         self.originals: dict[str, str] = {}  # The id that the environment gave each task, which repeats share.
         _check_arguments(self.env_class, settings.env.args)
-        self._make_here = lambda: toolkit.equip(instantiate(self.env_class, settings.env.args, context))
+        self._make_here: Callable[[], Env] = lambda: toolkit.equip(
+            instantiate(self.env_class, settings.env.args, context)
+        )
         self.make_env: Callable[[], Env] | Agent = self._make_here
 
     def require_reward(self) -> None:

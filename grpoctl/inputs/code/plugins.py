@@ -61,7 +61,7 @@ def find_env(spec: str) -> type[Env]:
     if not isinstance(found, type):
         raise UsageError(f"{spec} is not a class. An environment is a class with reset(task) and step(reply).")
     if written_for_trl(found):
-        return as_env(found, find_env("prompts"))
+        return as_env(found, cast(Any, find_env("prompts")))
     for method in ("reset", "step"):
         if getattr(found, method, None) in (None, getattr(Env, method)):
             raise UsageError(f"{spec} has no {method} method. An environment needs reset(task) and step(reply).")
@@ -168,6 +168,8 @@ def _env_class(given: Any) -> type:
     """A class as it is. For an instance or a function that makes one, a class whose objects are copies or calls."""
     if isinstance(given, type):
         return given
+    if isinstance(given, Mapping):
+        raise UsageError("A run has one environment class, not a dict. Write one whose `reset` picks by a column.")
     make = functools.partial(copy.deepcopy, given) if hasattr(given, "reset") else given
     try:
         example = make()

@@ -3,7 +3,7 @@
 import json
 import threading
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
 
@@ -121,8 +121,28 @@ async def _all_pages(client: Any) -> list[Any]:
 
 
 def _schema(tool: Any) -> dict[str, Any]:
-    function = {"name": tool.name, "description": tool.description or "", "parameters": tool.input_schema}
+    parameters = dict(tool.input_schema)
+    with suppress(RecursionError):  # A type that holds itself keeps its references.
+        known = {f"#/$defs/{name}": schema for name, schema in parameters.get("$defs", {}).items()}
+        parameters = _inlined({key: value for key, value in parameters.items() if key != "$defs"}, known)
+    parameters["properties"] = {
+        name: {} if field is True else field
+        for name, field in parameters.get("properties", {}).items()
+        if field is not False
+    }
+    function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
     return {"type": "function", "function": function}
+
+
+def _inlined(schema: Any, known: Mapping[str, Any]) -> Any:
+    """A schema with its references written out. Many templates show only `properties`, and so no `$defs`."""
+    if isinstance(schema, list):
+        return [_inlined(item, known) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if isinstance(target := known.get(str(schema.get("$ref"))), dict):
+        return _inlined(target | {key: value for key, value in schema.items() if key != "$ref"}, known)
+    return {key: _inlined(value, known) for key, value in schema.items()}
 
 
 def _text(tool: str, result: Any) -> str:

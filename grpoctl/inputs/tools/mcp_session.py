@@ -1,6 +1,7 @@
 """One connection to an MCP server, through the official SDK, for threads that are not async."""
 
 import asyncio
+import logging
 import os
 import tempfile
 from collections.abc import Callable, Coroutine
@@ -14,6 +15,9 @@ T = TypeVar("T")
 
 CLOSE_SECONDS = 10.0
 LOG_BYTES = 2000
+
+# Else Python prints a traceback for each stray line of a server. A fault that matters is also raised.
+logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 
 class Session:
@@ -46,7 +50,8 @@ class Session:
         self._log.close()
 
     def _await(self, future: Future[T], timeout: float) -> T:
-        if not wait((future, self._holding), timeout, FIRST_COMPLETED).done:
+        either: list[Future[Any]] = [future, self._holding]
+        if not wait(either, timeout, FIRST_COMPLETED).done:
             raise TimeoutError(f"no answer within {timeout:g} s (rollout.turn_timeout)")
         if not future.done():
             raise self._holding.exception() or ConnectionError("the connection was closed")

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, closing
 from functools import cached_property
+from typing import Any, cast
 
 from ...core.env import Env
 from ...core.errors import UsageError
@@ -24,7 +25,7 @@ def env_with_tools(name: str, has_tools: bool) -> type[Env]:
             f"--tool and --mcp are for the tasks of --data FILE, or for a class written for TRL, and not for {name}. "
             "An environment of your own lists its tools in `tools`."
         )
-    return over(found)
+    return over(cast(Any, found))
 
 
 def tools_hash(settings: EnvSettings) -> str | None:

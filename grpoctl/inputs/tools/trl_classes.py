@@ -35,10 +35,10 @@ def written_for_trl(cls: type) -> bool:
         return False
     parameters = [*inspect.signature(reset).parameters.values()][1:]
     takes_row = any(p.kind is p.VAR_KEYWORD or p.name == "prompt" for p in parameters)
-    if not hasattr(cls, "step"):
+    if (step := getattr(cls, "step", None)) is None:
         return takes_row or hasattr(cls, "get_reward")
     ordered = [p.name for p in parameters if p.kind not in (p.KEYWORD_ONLY, p.VAR_KEYWORD)]
-    return takes_row and (not ordered or ("task" not in ordered and "Args:" in (cls.step.__doc__ or "")))
+    return takes_row and (not ordered or ("task" not in ordered and "Args:" in (step.__doc__ or "")))
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from pathlib import Path
 from mcp import MCPError, types
 from mcp.server.mcpserver import Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from pydantic import BaseModel
 
 
 class Paged(MCPServer):
@@ -17,6 +18,10 @@ class Paged(MCPServer):
         tools = [tool for tool in await self.list_tools() if not Path(f"without-{tool.name}").exists()]
         place = int((params and params.cursor) or 0)
         return types.ListToolsResult(tools=[tools[place]], next_cursor=str(place + 1) if tools[place + 1 :] else None)
+
+
+class Pen(BaseModel):
+    width: int
 
 
 server = Paged("tally")
@@ -37,7 +42,7 @@ async def add(amount: int) -> int:
 
 
 @tool
-def draw():
+def draw(pen: Pen | None = None):
     """Draw the tally."""
     return ["Here it is.", Image(data=b"...", format="png")]
 

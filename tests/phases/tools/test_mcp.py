@@ -51,6 +51,7 @@ def test_each_episode_starts_from_the_same_state_and_is_shown_its_mistakes(rig, 
         first, second = rig.play(reply, mcp=f"{command} --api-key {KEY} a,b", num_generations=2)
     tools = {tool["function"]["name"]: tool["function"] for tool in first.messages[0].extra["tools"]}
     assert list(tools) == ["add", "crash", "draw", "hang"] and tools["add"]["parameters"]["required"] == ["amount"]
+    assert tools["draw"]["parameters"]["properties"]["pen"]["anyOf"][0]["required"] == ["width"]
     two, five, down, zero, many, broken, picture = rig.results(first)
     assert (two, five, zero) == ("2", "5", "{'error': 'Not zero.'}") and rig.results(second) == rig.results(first)
     assert "Only upwards." in down and "valid integer" in many and "not valid JSON" in broken

@@ -227,6 +227,8 @@ def test_rows_with_one_prompt_are_split_by_their_other_columns_and_trained_on(ri
 def test_what_cannot_be_played_is_refused(rig, jug, write):
     with pytest.raises(UsageError, match=r"Jug.reset\(\) cannot take .*missing a required argument: 'wanted'"):
         rig.play(env=jug["env"])
+    with pytest.raises(UsageError, match="not a dict"):
+        rig.play(env={"dice": Dice})
     with pytest.raises(UsageError, match="Did you mean 'size'"):
         rig.play(**jug, env_arg={"sise": 1})
     with pytest.raises(UsageError, match="returned no text, and there is no prompt"):
