@@ -12,7 +12,7 @@ from ...learning.learner import Objective
 from ...session.run_log import RunLog
 from ...session.states import Position
 from .checkpoints import Checkpoints
-from .sources import Source
+from .sources import Batch, Source
 from .stopping import Stopping
 
 
@@ -34,7 +34,7 @@ def train(
         learn = partial(learner.update, batch.data, rate, derive_seed(settings.run.seed, "update", step))
         update = source.during(learn, _following(run_log, at))
         run_log.episodes.set_advantages(step, update.advantages)
-        metrics = batch.metrics | update.metrics | {"learning_rate": rate} | _speed(began, batch.sampled_tokens)
+        metrics = batch.metrics | update.metrics | {"learning_rate": rate} | _speed(began, batch)
         run_log.record(step, metrics)
         run_log.report("Training", step, steps, metrics)
         checkpoints.after(at)
@@ -53,6 +53,7 @@ def _horizon(run_log: RunLog, step: int) -> int:
     return int(earlier[0]) if earlier else run_log.settings.train.steps
 
 
-def _speed(began: float, tokens: int | None) -> dict[str, float]:
-    seconds = time.perf_counter() - began
-    return {"step_seconds": seconds} | ({} if tokens is None else {"tokens_per_second": tokens / seconds})
+def _speed(began: float, batch: Batch) -> dict[str, float]:
+    seconds, tokens = time.perf_counter() - began, batch.sampled_tokens
+    longer = max(seconds, batch.metrics.get("rollout_seconds", 0))  # The batch may have been played a step ahead.
+    return {"step_seconds": seconds} | ({} if tokens is None else {"tokens_per_second": tokens / longer})
