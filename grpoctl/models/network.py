@@ -11,6 +11,7 @@ from ..core.errors import UsageError
 from ..core.progress import log
 from .base import body
 from .cpu.choice import Forward, choose_passes
+from .cpu.spinning import yield_to_busy_processes
 from .devices.grouped_heads import mend_sdpa
 from .logprobs import CHUNK_LOGITS, chosen_logprobs
 from .prefix.attention import IMPLEMENTATION, NewNodes, WholeTree
@@ -52,6 +53,8 @@ class Network:
         self._scale, self._cap = _logit_scale(self.config), _first(self.config, LOGIT_CAPS)
         if self.device.type != "cpu":
             mend_sdpa()
+        if self.device.type == "cpu":
+            yield_to_busy_processes()
         self._check_head()
         obstacle = self._try_trees() if share_prefixes else None
         if obstacle:
