@@ -51,10 +51,10 @@ class Network:
         self._prefix: tuple[Sequence[int], PrefixStore | None] = (), None
         self._head_dtype = model.dtype
         self._scale, self._cap = _logit_scale(self.config), _first(self.config, LOGIT_CAPS)
-        if self.device.type != "cpu":
-            mend_sdpa()
         if self.device.type == "cpu":
             yield_to_busy_processes()
+        else:
+            mend_sdpa()
         self._check_head()
         obstacle = self._try_trees() if share_prefixes else None
         if obstacle:
