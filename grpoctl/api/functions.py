@@ -19,7 +19,7 @@ from ..registry.runs import Run, get_run
 from ..session.launch import take_part
 from ..session.session import Result
 from ..session.settings.configuration import Asked
-from .keywords import layer_of, storable
+from .keywords import layer_of, storable, with_ref
 from .options import Options, options_of
 
 Settings = Mapping[str, Any] | None
@@ -57,8 +57,8 @@ def evaluate(
     Options as keywords, and `settings` by dotted keys, are as for `train`.
     """
     if isinstance(settings, str):
-        settings = _from({"model.adapter": settings}, ref)
-    layer = _from(_layer("eval", settings, options), ref)
+        settings = with_ref({"model.adapter": settings}, ref)
+    layer = with_ref(_layer("eval", settings, options), ref)
     return _start("eval", name, Asked(layer, recipe, config), on_progress)
 
 
@@ -83,7 +83,7 @@ def train(
     the run goes, in place of the display. Raises `UsageError` for bad input, and `RunError` where the run could not
     go on.
     """
-    layer = _from(_layer("train", settings, options), from_dpo)
+    layer = with_ref(_layer("train", settings, options), from_dpo)
     if push:
         from ..phases.publishing.push import check_before_training
 
@@ -186,12 +186,6 @@ def _layer(command: str, settings: Settings, keywords: Mapping[str, Any], more: 
     if command not in ("check", "doctor"):
         take_part()
     return layer_of(options_of(command) | (more or {}), settings, keywords)
-
-
-def _from(layer: Layer, ref: str | Path | None) -> Layer:
-    if ref is not None and str(given := layer.setdefault("model.adapter", ref)) != str(ref):
-        raise UsageError(f"model.adapter was given twice, as {given} and as {ref}. Give it once.")
-    return layer
 
 
 def _start(kind: str, name: str | None, asked: Asked, on_progress: OnProgress | None) -> Result:

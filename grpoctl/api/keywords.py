@@ -5,6 +5,7 @@ import numbers
 import os
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from ..core.errors import UsageError, unknown
@@ -28,6 +29,12 @@ def layer_of(options: Options, settings: Mapping[str, Any] | None, keywords: Map
         raise UsageError(f"`settings` is a dict of dotted keys, not {settings!r:.60}. Name the keyword, as in data=...")
     values = {options[name]: value for name, value in keywords.items() if value is not None}
     return flatten(settings or {}) | flatten(as_settings(values))
+
+
+def with_ref(layer: Layer, ref: str | Path | None) -> Layer:
+    if ref is not None and str(given := layer.setdefault("model.adapter", ref)) != str(ref):
+        raise UsageError(f"model.adapter was given twice, as {given} and as {ref}. Give it once.")
+    return layer
 
 
 def storable(layer: Layer, home: Home) -> tuple[Layer, Objects]:

@@ -124,6 +124,7 @@ _EVALUATING = _changed(
     _changed(PLAYING, "--temperature", key="eval.temperature"), "--num-generations", key="eval.num_generations"
 )
 _CHECKING = _only(*(flag for flag in PLAYING if flag not in ("--policy", "--num-generations", "--temperature")))
+_REPLYING = _only(*PROMPTING, "--max-new-tokens", "--temperature")
 PANELS: dict[str, dict[str, Options]] = {
     "collect": {"Environment": ENVIRONMENT, "Model": MODEL, "Playing": PLAYING, "Settings": GENERAL},
     "eval": {"Environment": ENVIRONMENT, "Model": MODEL, "Playing": _EVALUATING, "Settings": GENERAL},
@@ -151,6 +152,12 @@ PANELS: dict[str, dict[str, Options]] = {
         "Playing": _CHECKING,
         "Settings": _only("--recipe", "--config", "--set"),
     },
+    "serve": {
+        "Model": MODEL,
+        "Replies": _REPLYING,
+        "Settings": _only("--max-concurrency", "--sampler", "--server", "--config", "--set"),
+    },
+    "chat": {"Model": MODEL, "Replies": _REPLYING, "Settings": _only("--config", "--set")},
     "doctor": {
         "Settings": _only(
             *("--env", "--sandbox", "--model", "--trust-remote-code", "--lora-rank", "--load-in-4bit"),

@@ -70,6 +70,11 @@ def all_runs(home: Home) -> list[Run]:
     return [_run(home, row) for row in home.db.execute("SELECT * FROM run_records ORDER BY id")]
 
 
+def latest_trained(home: Home) -> Run | None:
+    """The latest training run that has finished."""
+    return next((run for run in reversed(all_runs(home)) if run.kind in TRAINING_KINDS and run.status == "done"), None)
+
+
 def find_run(home: Home, name: str) -> Run | None:
     mark_interrupted(home)
     row = home.db.execute("SELECT * FROM run_records WHERE name = ?", [name]).fetchone()

@@ -9,6 +9,7 @@ from ..core.episode import Turn
 from ..core.errors import UsageError, unknown
 from ..core.messages import CALLS, Message, split_prefill, tagged, unmarked
 from ..core.seeds import derive_seed
+from ..core.settings import RolloutSettings
 from ..inputs.code.plugins import find_function, is_users
 from .samplers.sampler import Decoding, Request, Sampler, cut_at
 from .tools import Tools, read_plain, tools_of
@@ -48,6 +49,12 @@ class Model:
     sampler: Sampler
     decoding: Decoding
     max_new_tokens: int
+
+
+def model_for(chat: "Chat", sampler: Sampler, settings: RolloutSettings, temperature: float) -> Model:
+    stop_ids = frozenset() if settings.ignore_eos else chat.stop_ids
+    decoding = Decoding(temperature, settings.top_p, settings.top_k, stop_ids, settings.min_p, chat.stop)
+    return Model(chat, sampler, decoding, settings.max_new_tokens)
 
 
 Script = Callable[[Env, Sequence[Message]], Reply | None]

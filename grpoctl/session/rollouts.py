@@ -12,8 +12,7 @@ from ..rollout.api_policy import NO_PREFILL, ApiPolicy
 from ..rollout.endpoint import Endpoint, api_model
 from ..rollout.engine import Engine
 from ..rollout.passes import Group, Pass
-from ..rollout.players import Model, Script, find_script
-from ..rollout.samplers.sampler import Decoding
+from ..rollout.players import Model, Script, find_script, model_for
 from .environment import Environment
 from .probing import Prober
 from .run_log import RunLog
@@ -79,10 +78,7 @@ class Rollouts:
         settings = self._run_log.settings.rollout
         if settings.policy:
             return self._script(settings.policy, temperature)
-        chat = self._weights.load_chat()
-        stop_ids = frozenset() if settings.ignore_eos else chat.stop_ids
-        decoding = Decoding(temperature, settings.top_p, settings.top_k, stop_ids, settings.min_p, chat.stop)
-        return Model(chat, self._weights.open_sampler(), decoding, settings.max_new_tokens)
+        return model_for(self._weights.load_chat(), self._weights.open_sampler(), settings, temperature)
 
 
 class ScoreCount:

@@ -11,7 +11,7 @@ from ...core.errors import RunError, UsageError
 from ...core.progress import log
 from ...registry.home import Home, open_home
 from ...registry.pushes import Push, record_push
-from ...registry.runs import TRAINING_KINDS, Run, all_runs, now
+from ...registry.runs import Run, latest_trained, now
 from ...reporting.card import Place
 from . import hub
 from .bundle import Files, episode_files, find_weights, identity, title, weight_files
@@ -62,10 +62,9 @@ def check_before_training(repo: str | None, public: bool) -> None:
 
 
 def _latest(home: Home) -> str:
-    finished = [run.name for run in all_runs(home) if run.kind in TRAINING_KINDS and run.status == "done"]
-    if not finished:
+    if not (run := latest_trained(home)):
         raise UsageError("No training run has finished. Train one, or name a checkpoint: grpoctl push RUN@STEP --hub")
-    return finished[-1]
+    return run.name
 
 
 def _user(dry_run: bool) -> str | None:

@@ -30,6 +30,10 @@ ENVIRONMENT = ("env", "data", "reward", "judge", "sandbox")
 PICKS = ("rollout.policy", "rollout.split", "rollout.seeds", "rollout.task_ids", "rollout.max_tasks")
 COLUMNS = ("data.prompt", "data.answer", "data.continue_final_message")
 PROMPTING = ("rollout.system", "rollout.chat_template_kwargs", "rollout.prefill", "rollout.stop")
+SERVED = (
+    *("model", "sampler", *PROMPTING, "rollout.max_new_tokens", "rollout.max_context", "rollout.max_concurrency"),
+    *("rollout.temperature", "rollout.top_p", "rollout.top_k", "rollout.min_p", "rollout.ignore_eos"),
+)
 NEVER_INHERITED = (
     "model.device",
     "reward.shuffle",
@@ -70,9 +74,7 @@ def configure(
     home: Home, kind: str, asked: Asked, defaults: Mapping[str, Any] | None = None
 ) -> tuple[Settings, Reference]:
     """Lay what was asked over the settings of the run that it names, the environment's defaults, and `defaults`."""
-    config = DEFAULT_CONFIG if asked.config is None and DEFAULT_CONFIG.exists() else asked.config
-    layers = [read_recipe(asked.recipe) if asked.recipe else {}, read_config(config) if config else {}]
-    given = _merge(*map(_normalised, [*layers, flatten(asked.settings)]))
+    given = _merge(*map(_normalised, _layers(asked)))
     start = resolve(home, build(given).model.adapter)
     if kind in TRAINING_KINDS and start.run and not start.folder and start.step != 0:
         name = start.run.name
@@ -83,8 +85,7 @@ def configure(
     inherited = _inherited(start.run or source.run, kind)
     if asked.whole_environment:
         inherited = without(inherited, *ENVIRONMENT)
-    if inherited.get("model.name") not in (None, given.get("model.name") or inherited.get("model.name")):
-        inherited = without(inherited, "model")  # Its template, its precision and the trust were for that model.
+    inherited = _for_the_model(inherited, given)
     for section in ("api", "judge"):  # A key is for its own host.
         if given.get(url := f"{section}.base_url", inherited.get(url)) != inherited.get(url):
             inherited = without(inherited, f"{section}.key_variable")
@@ -123,6 +124,22 @@ def configure(
     return changed(settings, _decided(settings, kind, start, device)), start
 
 
+def configure_policy(home: Home, asked: Asked, defaults: Mapping[str, Any]) -> tuple[Settings, Reference]:
+    """As `configure` for `eval`, but only the settings of a policy that answers outside any environment."""
+    if idle := without(flatten(asked.settings), *SERVED):
+        raise UsageError(f"{min(idle)} has no effect outside a run. Leave it out.")
+    given = _merge(*(_normalised(within(layer, *SERVED)) for layer in _layers(asked)))
+    start = resolve(home, build(given).model.adapter)
+    inherited = _for_the_model(_inherited(start.run, "eval"), given)
+    if start.run and (script := inherited.get("rollout.policy")):
+        raise UsageError(f"{start.run.name} was played by {script}, and has no weights. Name a training run.")
+    chosen = _merge(dict(defaults), within(inherited, *SERVED), given)
+    if not chosen.get("sampler.servers") and chosen.get("sampler.kind", "auto") == "auto":
+        chosen["sampler.kind"] = "local"  # Only it gives a reply token by token.
+    settings = build(chosen)
+    return changed(settings, _decided(settings, "eval", start, device_for(settings.model.device))), start
+
+
 def moved(stored: Settings, asked: Mapping[str, Any]) -> Settings:
     """Give a run's settings on other machinery. Nothing that defines the run can change."""
     layer = flatten(asked)
@@ -155,6 +172,18 @@ def _check_tools(settings: Settings) -> None:
         )
     if settings.env.has_tools and settings.ray.address:
         raise UsageError("--tool and --mcp run in this process, so they cannot go with --ray. Leave that out.")
+
+
+def _layers(asked: Asked) -> list[Layer]:
+    config = DEFAULT_CONFIG if asked.config is None and DEFAULT_CONFIG.exists() else asked.config
+    files = [read_recipe(asked.recipe) if asked.recipe else {}, read_config(config) if config else {}]
+    return [*files, flatten(asked.settings)]
+
+
+def _for_the_model(inherited: Layer, given: Layer) -> Layer:
+    """Drop a run's `model` settings where another is named. Its template, precision and trust were for that model."""
+    same = inherited.get("model.name") in (None, given.get("model.name") or inherited.get("model.name"))
+    return inherited if same else without(inherited, "model")
 
 
 def _normalised(layer: Layer) -> Layer:
