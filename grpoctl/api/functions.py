@@ -26,7 +26,10 @@ Settings = Mapping[str, Any] | None
 Config = str | Path | None
 
 # What `resume` takes again, since a run cannot store objects.
-AGAIN = {key: options_of("train")[key] for key in ("reward", "env", "tool", "policy", "teacher", "data", "eval_data")}
+AGAIN = {
+    key: options_of("train")[key]
+    for key in ("reward", "env", "agent", "tool", "policy", "teacher", "data", "eval_data")
+}
 
 
 def collect(
@@ -138,9 +141,10 @@ def rescore(
 
     It takes the options and settings of grading, such as `reward` or `judge`. The environment's own reward stays.
     """
-    layer = _layer("rescore", settings, options, {key: AGAIN[key] for key in ("env", "tool")})
+    layer = _layer("rescore", settings, options, {key: AGAIN[key] for key in ("env", "agent", "tool")})
     with _working(layer, create=False) as (home, plain), _watching(on_progress) as watch:
-        return running.rescore(home, run, name, _new(plain, get_run(home, run), "env.name", "env.tools"), watch)
+        changes = _new(plain, get_run(home, run), "env.name", "env.agent", "env.tools")
+        return running.rescore(home, run, name, changes, watch)
 
 
 def resume(
@@ -154,7 +158,7 @@ def resume(
     """Do whatever the run still owes, with its stored settings. `steps` is a training run's new total.
 
     Options and `settings` can move it to other machinery, such as new servers or smaller micro-batches. What the run
-    was given as objects, it needs again, as `reward`, `env`, `tool`, `policy` or `teacher`.
+    was given as objects, it needs again, as `reward`, `env`, `agent`, `tool`, `policy` or `teacher`.
     """
     layer = _layer("resume", settings, options, AGAIN)
     with _working(layer, create=False) as (home, plain), _watching(on_progress) as watch:
@@ -218,7 +222,7 @@ def _new(layer: Layer, run: Run, *repeatable: str) -> Layer:
         if key == "env.tools":
             return bool(stored.get(key) == [absolute(spec) for spec in ([value] if isinstance(value, str) else value)])
         if key != "reward.functions":
-            return bool(stored[key] in (value, absolute(str(value)), str(Path(str(value)).resolve())))
+            return bool(stored.get(key) in (value, absolute(str(value)), str(Path(str(value)).resolve())))
         own = {reward.target: reward.weight for reward in map(parse_reward, stored[key])}
         given = [(spec, parse_reward(spec)) for spec in ([value] if isinstance(value, str) else value)]
         return all(

@@ -16,7 +16,7 @@ from ..registry.files import store_rows
 from ..registry.home import Home
 from .options import Options, as_settings
 
-CODE = {"env.name": "env", "rollout.policy": "policy", "teacher.policy": "teacher"}
+CODE = {"env.name": "env", "env.agent": "agent", "rollout.policy": "policy", "teacher.policy": "teacher"}
 DATA = ("data.path", "data.eval_path", "warm_start.data")
 Objects = dict[str, Any]
 

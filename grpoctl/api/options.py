@@ -29,6 +29,8 @@ ENVIRONMENT = {
     ),
     "--tool": Option("env.tools", list[str], "FILE.py:FUNCTION", "A function that the policy may call. Repeatable."),
     "--mcp": Option("env.mcp", list[str], "CMD|URL", "An MCP server whose tools the policy may call. Repeatable."),
+    "--agent": Option("env.agent", str, "FILE.py:FUNCTION", "Your agent, called with (task, llm) for each episode."),
+    "--agent-command": Option("env.agent_command", str, "CMD", "Your agent as a command, with the row on stdin."),
     "--data": Option("data.path", str, "FILE", "A file of prompts, or a Hub data set. Implies --env prompts."),
     "--eval-data": Option("data.eval_path", str, "FILE", "A file that is the val split."),
     "--prompt": Option("data.prompt", str, "COLUMN|TEMPLATE", "The prompt's column, or text with {column} places."),

@@ -120,6 +120,7 @@ class Calls:
         if self._calls and self._own_seconds + self.silent_for() > (limits.episode_timeout or math.inf):
             raise self._run_out("timeout", f"The episode has had its {limits.episode_timeout:g} s.")
         call.answer.set_running_or_notify_cancel()  # So that a client that leaves does not cancel it.
+        start: Callable[[], None]
         if isinstance(policy, Model):
             try:
                 draft = Draft(policy, question, seed, stream := self._streams.pop(question.earlier, object()))

@@ -49,8 +49,8 @@ class Draft:
         reply = Reply(said.content, turn, not sampled.stopped, parsed, said.extra)
         stop = sampled.decoding.stop
         stop_string = _first_in(stop.decode(sampled.ids), stop.strings) if stop else None
-        sizes = {"prompt_tokens": len(sampled.context), "reply_tokens": len(sampled.ids)}
-        answer = replace(_for_client(question, reply, sampled.seed), stop_string=stop_string, **sizes)
+        answer = replace(_for_client(question, reply, sampled.seed), stop_string=stop_string)
+        answer = replace(answer, prompt_tokens=len(sampled.context), reply_tokens=len(sampled.ids))
         return Exchange(question.earlier, question.shown, reply.message, answer, turn, self.cue)
 
 

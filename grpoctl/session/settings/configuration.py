@@ -21,6 +21,7 @@ from ...registry.runs import TRAINING_KINDS, Run, all_runs
 from ...rollout.grading.success import carried_over
 from ..data.layouts import to_build_on
 from ..origins.references import Reference, resolve
+from .agents import with_agent
 from .remote import settled_judge
 from .sampling import settled_sampler
 
@@ -188,8 +189,8 @@ def _for_the_model(inherited: Layer, given: Layer) -> Layer:
 
 def _normalised(layer: Layer) -> Layer:
     """Make paths absolute, so that a resume works from any folder."""
-    settings, layer = build(layer), dict(layer)
-    for key in ("env.name", "rollout.policy", "teacher.policy"):
+    settings, layer = build(layer), with_agent(dict(layer))
+    for key in ("env.name", "env.agent", "rollout.policy", "teacher.policy"):
         if layer.get(key):
             layer[key] = absolute(str(layer[key]))
     if "env.tools" in layer:
