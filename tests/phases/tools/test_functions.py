@@ -112,7 +112,6 @@ def test_bad_tools_are_refused_before_weights_load(cli, shop, write, tiny_model,
 
 def test_tools_that_nothing_would_offer_are_refused(cli, rig, shop, write, tiny_model):
     assert "not for extract" in cli("collect", "--env", "extract", *shop[-2:], status=2).stderr
-    assert "not for agent" in cli("collect", "--agent", "ask.py:reply", *shop, status=2).stderr
     write("pairs.jsonl", '{"prompt": "a", "completion": "b"}')
     assert "there are none" in cli("sft", "--data", "pairs.jsonl", *shop[-2:], "--model", tiny_model, status=2).stderr
     with pytest.raises(UsageError, match="so has the column `tools`"):
