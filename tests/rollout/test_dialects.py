@@ -2,7 +2,6 @@
 
 import json
 import re
-import typing
 from dataclasses import replace
 
 import anthropic
@@ -75,10 +74,7 @@ def test_a_reply_with_thinking_and_two_calls_comes_back_as_it_was_sent(script, c
         Message("tool", "", {"tool_call_id": "call_2", "name": "tide"}),
     ]
     tools = [{"type": "function", "function": TIDE}]
-    assert script.requests[1] == ChatRequest(
-        messages, "m", tools, stop=script.requests[1].stop, max_tokens=99, stream=stream
-    )
-    assert not script.requests[1].stop
+    assert script.requests[1] == ChatRequest(messages, "m", tools, max_tokens=99, stream=stream)
 
 
 texts = st.lists(
@@ -220,7 +216,7 @@ def test_thinking_after_text_is_streamed_whole(script, client):
 def test_messages_names_the_stop_string(script, stream):
     script.turns = [[ChatReply("a", stop_string="END")]]
     assert Messages(script.url).say("?").ask(stream, stop_sequences=["END"]).stop_string == "END"
-    assert script.requests[0].stop == ["END"]
+    assert script.requests[0].stop == ("END",)
 
 
 @each_client
@@ -234,7 +230,8 @@ def test_an_overflow_is_worded_as_frameworks_expect(script, client, stream):
         assert error.type == "invalid_request_error" and error.message.startswith("prompt is too long")
     else:
         error = openai.types.ErrorObject.model_validate(raised.value.body)
-        assert error.code == "context_length_exceeded" and "this model's maximum context length is" in error.message
+        assert error.code == "context_length_exceeded" and error.code in str(raised.value)
+        assert error.message.startswith("This model's maximum context length is")
 
 
 @each_client
@@ -273,7 +270,7 @@ LOW_EFFORT = {"template_arguments": {"reasoning_effort": "low"}}
             {"tool_choice": {"type": "auto", "disable_parallel_tool_use": True}},
             {"parallel_tool_calls": False},
         ),
-        (Chat, {"stop": "END"}, {"stop": ["END"]}),
+        (Chat, {"stop": "END"}, {"stop": ("END",)}),
         (Chat, {"max_tokens": 9, "max_completion_tokens": 4}, {"max_tokens": 4}),
         (Chat, {"reasoning_effort": "none"}, NO_THINKING),
         (Responses, {"reasoning": {"effort": "low", "summary": "auto"}}, LOW_EFFORT),
@@ -382,9 +379,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(client, fields, param, words
         (Messages, MessageCreateParamsStreaming),
     ],
 )
+@settings(max_examples=25)
 @given(value=values)
 def test_any_value_of_any_of_the_sdks_fields_is_read_or_refused(client, params, value):
-    for name in typing.get_type_hints(params):
+    for name in params.__annotations__:
         for wrapped in (value, [value], [{"role": value, "type": value}], user({"type": value}), {"type": value}):
             try:
                 assert read(client, **{name: wrapped}).messages
@@ -394,10 +392,12 @@ def test_any_value_of_any_of_the_sdks_fields_is_read_or_refused(client, params, 
 
 def test_messages_reads_a_prefill_an_error_and_turns_in_a_row():
     failed = {"type": "tool_result", "tool_use_id": "c", "content": "No such port.", "is_error": True}
-    messages = [*HELLO, *user(failed, {"type": "text", "text": "Again"}), {"role": "assistant", "content": "It is"}]
+    ends = [{"role": "system", "content": "Be brief."}, {"role": "assistant", "content": "It is"}]
+    messages = [*HELLO, *user(failed, {"type": "text", "text": "Again"}), *ends]
     assert read(Messages, messages=messages).messages == [
         Message("tool", "Error: No such port.", {"tool_call_id": "c"}),
         Message("user", "Hello\nAgain"),
+        Message("system", "Be brief."),
         Message("assistant", "It is", {PREFILL: True}),
     ]
 

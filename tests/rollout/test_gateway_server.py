@@ -224,6 +224,12 @@ def test_a_reply_leaves_no_connection_open(script):
             assert b"Hi" in b"".join(iter(lambda connection=connection: connection.recv(9999), b""))
 
 
+def test_no_client_is_invited_to_keep_a_connection(script):
+    script.turns = [[Refused("No.")]]
+    replies = [script.http.post(Chat.path, json=HELLO), script.http.get("/v1/models"), script.http.get("/other")]
+    assert [reply.headers["connection"] for reply in replies] == ["close"] * 3
+
+
 def test_connections_do_not_delay_small_writes():
     with _listener("127.0.0.1", 0) as listener, socket.create_connection(listener.getsockname()):
         accepted, _ = listener.accept()

@@ -5,7 +5,7 @@ import json
 import re
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -26,8 +26,10 @@ from .request import Authorise, ChatReply, Delta, Refused, Responder
 DIALECTS: Sequence[type[Dialect[Any]]] = (ChatCompletions, Responses, Messages)
 MAX_BODY_BYTES = 16 * 2**20
 LOOPBACK = re.compile(r"(\w+://)?(localhost|127(\.\d+){3}|\[::1])(:\d+)?", re.IGNORECASE)
+LINGER_SECONDS = 10
 
-# Agents make a client for each episode and seldom close it, so connections that were kept would use up our files.
+# No connection is kept. Agents seldom close their clients, which would use up this process's files, and a client that
+# episodes share fails on a connection from another episode's event loop.
 CLOSE = {"connection": "close"}
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache"), (b"connection", b"close")]
 
@@ -52,7 +54,7 @@ def gateway(authorise: Authorise, models: Sequence[str], local_only: bool) -> St
             served = ", ".join(f"POST {dialect.path}" for dialect in DIALECTS)
             problem = f"{request.method} {request.url.path} is not served. These are: {served} and GET /v1/models."
             error = Refused(problem, getattr(error, "status_code", 404))
-        return _json(_spoken(request).error(error), error.status)
+        return _Error(_spoken(request), error)
 
     noticed: set[str] = set()
     routes = [Route(each.path, _Endpoint(each, admit, noticed), methods=["POST"]) for each in DIALECTS]
@@ -113,7 +115,7 @@ class _Outlet:
     async def write(self, exchange: Dialect[Any], item: Delta | ChatReply) -> None:
         if not exchange.body.stream:
             if isinstance(item, ChatReply):
-                await self._whole(_json(exchange.whole(item), headers=CLOSE))
+                await self._whole(_json(exchange.whole(item)))
             return
         first = [] if self._streaming else [*exchange.start(item.prompt_tokens if isinstance(item, ChatReply) else 0)]
         events = [*first, *exchange.events(item)]
@@ -127,8 +129,8 @@ class _Outlet:
             return
         if self._streaming:
             await self._events(self._streaming.fail(refused), last=True)
-        else:  # Closing on a client that is still sending its body would lose it the error.
-            await self._whole(_json(self._dialect.error(refused), refused.status))
+        else:
+            await self._whole(_Error(self._dialect, refused))
 
     async def _whole(self, response: Response) -> None:
         await response(self._request.scope, self._request.receive, self._send)
@@ -137,6 +139,21 @@ class _Outlet:
     async def _events(self, events: Iterable[str], last: bool) -> None:
         await self._send({"type": "http.response.body", "body": "".join(events).encode(), "more_body": not last})
         self.finished = last
+
+
+class _Error(Response):
+    """An error, after which the client hangs up first: one that is still sending its body would otherwise lose it."""
+
+    def __init__(self, dialect: type[Dialect[Any]], refused: Refused) -> None:
+        super().__init__(json.dumps(dialect.error(refused)), refused.status, CLOSE, "application/json")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self.body, "more_body": True})
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LINGER_SECONDS):
+                await _gone(receive)
+        await send({"type": "http.response.body"})
 
 
 async def _content(request: Request) -> bytes:
@@ -151,9 +168,13 @@ async def _content(request: Request) -> bytes:
     return bytes(content)
 
 
-async def _cancel_when_gone(request: Request, answering: asyncio.Task[Any] | None) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
+async def _gone(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
         pass
+
+
+async def _cancel_when_gone(request: Request, answering: asyncio.Task[Any] | None) -> None:
+    await _gone(request.receive)
     if answering:
         answering.cancel()
 
@@ -181,6 +202,6 @@ def _spoken(request: Request) -> type[Dialect[Any]]:
     return Messages if "anthropic-version" in request.headers or Messages.path in request.url.path else ChatCompletions
 
 
-def _json(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+def _json(content: Json) -> Response:
     """Unlike Starlette's JSONResponse, this takes whatever a model wrote, such as NaN or half a surrogate pair."""
-    return Response(json.dumps(content), status, headers, "application/json")
+    return Response(json.dumps(content), 200, CLOSE, "application/json")

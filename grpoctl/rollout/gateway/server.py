@@ -33,7 +33,6 @@ def listening(
         log_config=None,
         access_log=False,
         backlog=BACKLOG,
-        timeout_keep_alive=600,  # Longer than clients keep a connection, so that none is closed as it is used again.
         timeout_graceful_shutdown=5,
     )
     config.load()

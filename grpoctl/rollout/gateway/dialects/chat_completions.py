@@ -127,7 +127,7 @@ class Completion(Body):
             tool_choice="required" if isinstance(choice, Tool) else choice,
             forced_tool=choice.function.name if isinstance(choice, Tool) else None,
             parallel_tool_calls=self.parallel_tool_calls,
-            stop=self.stop,
+            stop=tuple(self.stop),
             max_tokens=min(filter(None, [self.max_tokens, self.max_completion_tokens]), default=None),
         )
 

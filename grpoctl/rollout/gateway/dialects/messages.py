@@ -47,11 +47,18 @@ class Result(Block):
     tool_use_id: str
     content: Annotated[list[Text], text_as("text")] = []
     is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
 
     def message(self) -> Message:
         text = _joined(self.content)
-        unsaid = self.is_error and not text.lower().startswith("error")  # Chat templates have no place for the flag.
+        failed = self.is_error or self.status == "failed"
+        unsaid = failed and not text.lower().startswith("error")  # Chat templates have no place for the flag.
         return Message("tool", "Error: " * unsaid + text, {"tool_call_id": self.tool_use_id})
+
+
+class System(Fields):
+    role: Literal["system"]
+    content: Annotated[list[Text], text_as("text")]
 
 
 class User(Fields):
@@ -93,7 +100,7 @@ class Output(Fields):
 
 
 class Creation(Body):
-    messages: Annotated[list[Annotated[User | Assistant, Field(discriminator="role")]], Field(min_length=1)]
+    messages: Annotated[list[Annotated[System | User | Assistant, Field(discriminator="role")]], Field(min_length=1)]
     max_tokens: Count
     system: Annotated[list[Text], text_as("text")] = []
     tools: list[Tool] = []
@@ -102,7 +109,7 @@ class Creation(Body):
     thinking: Thinking | None = None
     output_config: Output | None = None
 
-    harmless = ("metadata", "service_tier", "cache_control", "inference_geo")
+    harmless = ("metadata", "service_tier", "speed", "cache_control", "diagnostics", "inference_geo")
 
     def request(self) -> ChatRequest:
         choice, thinking = self.tool_choice, Json()
@@ -118,12 +125,12 @@ class Creation(Body):
             tool_choice="required" if choice.type in ("any", "tool") else choice.type,
             forced_tool=choice.name if choice.type == "tool" else None,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
-            stop=self.stop_sequences,
+            stop=tuple(self.stop_sequences),
             max_tokens=self.max_tokens,
         )
 
 
-def _messages(turns: Sequence[User | Assistant]) -> Iterator[Message]:
+def _messages(turns: Sequence[System | User | Assistant]) -> Iterator[Message]:
     """One role's turns in a row are one turn, as they are to the service."""
     for role, run in itertools.groupby(turns, lambda turn: turn.role):
         blocks = [block for turn in run for block in turn.content]
@@ -136,7 +143,7 @@ def _messages(turns: Sequence[User | Assistant]) -> Iterator[Message]:
             results = [block.message() for block in blocks if isinstance(block, Result)]
             yield from results
             if texts or not results:
-                yield Message("user", _joined(texts))
+                yield Message(role, _joined(texts))
 
 
 def _with_prefill(messages: list[Message]) -> list[Message]:

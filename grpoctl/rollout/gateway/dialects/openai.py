@@ -52,11 +52,10 @@ class OpenAI(Dialect[B]):
     @staticmethod
     def error(refused: Refused) -> Json:
         message, code = str(refused), "invalid_api_key" if refused.status == 401 else None
-        if isinstance(refused, Exhausted):  # Frameworks know an overflow by the code, or by one of these phrases.
-            message = (
-                f"Your input exceeds the context window: this model's maximum context length is reached. {message}"
-            )
+        if isinstance(refused, Exhausted):
             code = "context_length_exceeded"
+            # LiteLLM knows an overflow by the first words, and LangChain by the code, which it seeks in the message.
+            message = f"This model's maximum context length is reached ({code}). {message}"
         kind = "server_error" if refused.status >= 500 else "invalid_request_error"
         return {"error": {"message": message, "type": kind, "param": refused.param, "code": code}}
 
