@@ -1,0 +1,1 @@
+"""Talking to a checkpoint: `serve` for programs, and `chat` for a person."""
