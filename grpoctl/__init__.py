@@ -4,6 +4,8 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from .core.errors import refuse_windows as _refuse_windows
+
 if TYPE_CHECKING:
     from .api.functions import check, collect, doctor, dpo, evaluate, rescore, resume, sft, train
     from .core.env import Context, Env, Step
@@ -104,4 +106,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'grpoctl' has no attribute {name!r}")
+    if not _MODULES[name].startswith("core."):  # So that the error can be caught by its name.
+        _refuse_windows()
     return getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)

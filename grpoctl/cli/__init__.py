@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from ..core.errors import UsageError, refuse_windows
 from ..core.streams import survive_closed_streams
 from ..session.launch import take_part
 from . import inspection, publishing, results, running, show, upkeep
@@ -53,6 +54,11 @@ def _root(
 
 
 def main() -> None:
+    try:
+        refuse_windows()
+    except UsageError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
     survive_closed_streams()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:

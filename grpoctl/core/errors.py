@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import sys
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -12,6 +13,14 @@ class UsageError(Exception):
 
 class RunError(Exception):
     """A run could not go on. What it stored is kept. Exit status 1."""
+
+
+def refuse_windows() -> None:
+    """File locks, forked graders and sandboxes all need a Unix."""
+    if sys.platform == "win32":
+        raise UsageError(
+            "grpoctl needs Linux or macOS. On Windows, run `wsl --install` and use it in WSL, where a GPU works too."
+        )
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:

@@ -121,8 +121,10 @@ class ModelSettings(Section):
     adapter: str | None = about(None, "The REF of the adapter to start from.")
     chat_template: str | None = about(None, "A Jinja file that replaces the tokenizer's chat template.")
     trust_remote_code: bool = about(False, "Run code that comes with the model.")
-    device: Literal["auto", "cpu", "cuda"] = about("auto", "`auto` is CUDA where there is a GPU.")
-    dtype: Literal["auto", "fp32", "bf16", "fp16"] = about("auto", "`auto` is fp32 on a CPU and bf16 on a GPU.")
+    device: Literal["auto", "cpu", "cuda", "mps"] = about("auto", "`auto` is CUDA, else Apple's GPU, else the CPU.")
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = about(
+        "auto", "`auto` is bf16 with CUDA (fp16 on a T4), else fp32."
+    )
     loader: Literal["transformers", "unsloth"] = about("transformers", "`unsloth` needs a GPU and its extra.")
     load_in_4bit: bool = about(False, "Quantise the base to NF4 (QLoRA). Needs the `quant` extra.")
     share_prefixes: bool = about(True, "Off, sampling and training take the plain path, with no fast one.")
@@ -240,7 +242,7 @@ class TrainSettings(Section):
     max_grad_norm: NonNegative = about(1.0, "0 is no clipping.")
     gradient_checkpointing: bool = about(False, "Less memory for one more forward pass.")
     micro_batch_tokens: Count | None = about(
-        None, "Tokens in a forward pass. Unset: 640 on a CPU, 8,192 on a GPU, or 1.5 times the longest episode."
+        None, "Tokens in a pass. Unset: 640 on a CPU, 8,192 on a GPU or 1.5 times the longest episode, if that fits."
     )
     sharding: Literal["ddp", "fsdp2"] = about("ddp", "With several processes: each holds the model, or a share of it.")
     lag: Annotated[int, Field(ge=0, le=1)] = about(0, "1 plays the next step's episodes while this step trains.")

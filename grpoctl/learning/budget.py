@@ -5,7 +5,7 @@ from dataclasses import replace
 from ..core.errors import RunError
 from ..core.progress import log
 from ..core.settings import TrainSettings
-from ..models.devices.footprint import Footprint, footprint, usual_sizes
+from ..models.devices.footprint import Footprint, footprint, learners_share, usual_sizes
 from ..models.devices.room import free_memory
 from ..models.logprobs import CHUNK_LOGITS
 from ..models.policy import Policy
@@ -63,7 +63,7 @@ class Budget:
     def _measure(self, reserved: int) -> tuple[Footprint, int]:
         network = self._network
         kept = footprint(network.model, network.dtype.itemsize, self._policy.rank)
-        return kept, free_memory(network.device) - reserved
+        return kept, learners_share(free_memory(network.device) - reserved, self._train)
 
     def _can_checkpoint(self) -> bool:
         network = self._network

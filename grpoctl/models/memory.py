@@ -8,14 +8,14 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from ..core.settings import Settings
-from .devices.footprint import attention_widths, footprint, usual_sizes
+from .devices.footprint import cached_numbers, footprint, learners_share, usual_sizes
 
 NF4_BYTES = 0.5625  # Four bits, and an fp32 scale for each 64 weights.
 
 
 @dataclass(frozen=True)
 class Memory:
-    """One process's memory in bytes. `cache` is the local sampler's, and is freed before `activations` are made.
+    """One process's memory in bytes. `cache` is the local sampler's, and without a `lag` is freed before `activations`.
 
     Those are for `micro_batch_tokens` and `gradient_checkpointing`, as the learner would choose them.
     """
@@ -27,17 +27,15 @@ class Memory:
     cache: int
     micro_batch_tokens: int
     gradient_checkpointing: bool
+    lag: int
 
     @property
     def peak(self) -> int:
-        return self.weights + self.optimiser + max(self.activations, self.cache)
+        return self.weights + self.optimiser + (sum if self.lag else max)([self.activations, self.cache])
 
 
 def estimate(config: Any, settings: Settings, episode_tokens: int, there: int) -> Memory:
-    """Estimate for a device of `there` bytes.
-
-    It is as if every linear layer were adapted, and every layer but a recurrent one kept keys and values.
-    """
+    """Estimate for a device of `there` bytes, as if every linear layer were adapted."""
     text = config.get_text_config()
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(text, trust_remote_code=settings.model.trust_remote_code)
@@ -50,14 +48,14 @@ def estimate(config: Any, settings: Settings, episode_tokens: int, there: int) -
         weights, optimiser = quantised * NF4_BYTES + (total - quantised) * size, 16 * adapted
     else:
         weights, optimiser = 4 * total, 12 * total
+    optimiser += 4 * (adapted if settings.lora.enabled else total) * settings.train.lag  # The copy that plays.
     kept = footprint(model, size, settings.lora.r if settings.lora.enabled else 0)
     sizes = usual_sizes(settings.train, settings.model.device, episode_tokens)
     if settings.model.device != "cpu":
-        sizes = kept.fitted(sizes, episode_tokens, there - int(weights) - optimiser)
+        sizes = kept.fitted(sizes, episode_tokens, learners_share(there - int(weights) - optimiser, settings.train))
     sizes = replace(sizes, tokens=max(settings.train.micro_batch_tokens or sizes.tokens, episode_tokens))
-    layers, (_, keys) = text.num_hidden_layers, attention_widths(text)
-    attending = sum(kind != "linear_attention" for kind in getattr(text, "layer_types", None) or range(layers))
     rollout = settings.rollout
     episodes = min(rollout.max_concurrency, rollout.num_generations * settings.train.groups_per_step)
-    cache = episodes * episode_tokens * attending * 2 * keys * size if settings.sampler.kind == "local" else 0
-    return Memory(total, int(weights), optimiser, kept.bytes_for(sizes), cache, sizes.tokens, sizes.checkpointing)
+    cache = episodes * episode_tokens * cached_numbers(text) * size if settings.sampler.kind == "local" else 0
+    activations, lag = kept.bytes_for(sizes), settings.train.lag
+    return Memory(total, int(weights), optimiser, activations, cache, sizes.tokens, sizes.checkpointing, lag)

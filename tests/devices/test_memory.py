@@ -15,7 +15,7 @@ from grpoctl.core.settings import TrainSettings, WarmStartSettings
 from grpoctl.learning.learner import Learner
 from grpoctl.learning.objectives.dpo import Dpo
 from grpoctl.learning.objectives.sft import Sft
-from grpoctl.models.devices.footprint import Sizes, footprint
+from grpoctl.models.devices.footprint import Sizes, cached_numbers, footprint
 from grpoctl.models.devices.half_lora import compute_lora_in_base_precision
 from grpoctl.models.devices.watch import saved_bytes
 from grpoctl.models.logprobs import CHUNK_LOGITS
@@ -26,6 +26,9 @@ SHAPES = {  # Qwen2.5-1.5B, Qwen3-0.6B and SmolLM2-135M.
     "qwen2": {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2},
     "qwen3": {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8},
     "llama": {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3},
+    "qwen3_moe": {},  # These have the defaults of their configurations.
+    "gemma3_text": {},
+    "qwen3_5_text": {},
 }
 ERRORS = [
     torch.OutOfMemoryError("CUDA out of memory."),
@@ -34,7 +37,7 @@ ERRORS = [
 ]
 
 
-def kept_by_a_layer(kind, rank, count=8192):
+def kept_by_a_layer(kind, rank, count):
     """The bytes that a second layer adds, in bf16, as measured and as estimated. Fake tensors take fused kernels."""
     measured, estimated = [], []
     for layers in (1, 2):
@@ -44,7 +47,7 @@ def kept_by_a_layer(kind, rank, count=8192):
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if rank else torch.float32)
             if rank:
-                get_peft_model(model, LoraConfig(r=rank, target_modules="all-linear"))
+                get_peft_model(model, LoraConfig(r=rank, target_modules=r".*(?<!experts)\.\w*_proj\w*"))
                 compute_lora_in_base_precision(model)
         estimated.append(footprint(model, 2, rank).bytes_for(Sizes(count, 0, False)))
         with FakeTensorMode(), torch.autocast("cpu", enabled=not rank, cache_enabled=False):
@@ -52,6 +55,7 @@ def kept_by_a_layer(kind, rank, count=8192):
                 for held in (module._parameters, module._buffers):
                     held |= {k: fake_like(tensor) for k, tensor in held.items() if tensor is not None}
             ids, mask = torch.zeros(1, count, dtype=torch.long), torch.ones(1, 1, 1, 1, dtype=torch.bool)
+            mask = {"linear_attention": None} if kind == "qwen3_5_text" else mask
             forward = partial(model.model, ids, mask, use_cache=False, new_nodes=[NewNodes(tree)])
             measured.append(saved_bytes(forward, model.parameters()))
     return measured[1] - measured[0], estimated[1] - estimated[0]
@@ -63,8 +67,20 @@ def fake_like(tensor):
 
 @pytest.mark.parametrize(("kind", "rank"), [("qwen2", 16), ("qwen3", 64), ("llama", 16), ("qwen3", 0)])
 def test_the_estimate_is_what_autograd_keeps_in_real_shapes(kind, rank):
-    measured, estimated = kept_by_a_layer(kind, rank)
+    measured, estimated = kept_by_a_layer(kind, rank, 8192)
     assert estimated == pytest.approx(measured, rel=0.03)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gemma3_text", "qwen3_5_text"])
+def test_the_estimate_is_near_for_experts_more_norms_and_the_delta_rule(kind):
+    measured, estimated = kept_by_a_layer(kind, 16, 256)
+    assert estimated == pytest.approx(measured, rel=0.1)
+
+
+def test_layers_may_differ_in_shape():
+    text = AutoConfig.for_model("gemma4_text")
+    widths = [layer.num_key_value_heads * layer.head_dim for layer in text.per_layer_config]
+    assert len(set(widths)) > 1 and cached_numbers(text) == 2 * sum(widths)
 
 
 def test_on_a_gpu_a_lora_keeps_no_fp32_copy_of_an_input(tiny_models):
@@ -94,14 +110,14 @@ def passes_of(learner, groups, free):
 
 
 def test_micro_batches_the_heads_chunks_and_checkpointing_follow_free_memory(tiny_models):
-    folder, groups = tiny_models(intermediate_size=2**14, num_hidden_layers=4), groups_of([[0, 1]] * 2, (101, 200))
+    folder, groups = tiny_models(intermediate_size=2**15, num_hidden_layers=2), groups_of([[0, 1]] * 2, (101, 200))
     chosen = {}
-    for free in (80e9, 8e8, 4e8):  # A token takes 0.66 MB.
+    for free in (80e9, 9e8, 4e8):  # A token takes 0.8 MB.
         learner = make_learner(on_meta(folder))
         passes, network = passes_of(learner, groups, free), learner.policy.network
         chosen[free] = len(passes), network.chunk_logits, network.checkpointing
-    assert chosen == {80e9: (1, 2**27, False), 8e8: (2, CHUNK_LOGITS, False), 4e8: (2, CHUNK_LOGITS, True)}
-    assert len(passes_of(make_learner(on_meta(folder), micro_batch_tokens=5000), groups, 8e8)) == 1
+    assert chosen == {80e9: (1, 2**27, False), 9e8: (2, CHUNK_LOGITS, False), 4e8: (4, CHUNK_LOGITS, True)}
+    assert len(passes_of(make_learner(on_meta(folder), micro_batch_tokens=5000), groups, 9e8)) == 1
 
 
 def failing(learner, fails, error):

@@ -19,6 +19,11 @@ def test_a_sound_machine_passes_and_the_estimate_counts_the_real_weights(doctor,
     assert result["memory"]["optimiser"] == 16 * 2 * 16 * (5 * 128 + 2 * 96)
 
 
+def test_with_a_lag_the_cache_the_activations_and_a_copy_of_what_trains_are_held_together(doctor):
+    plain, lagging = (doctor("--set", f"train.lag={lag}")["memory"] for lag in (0, 1))
+    assert lagging["peak"] - plain["peak"] == plain["optimiser"] // 4 + min(plain["cache"], plain["activations"])
+
+
 def test_a_conflict_of_versions_is_named(doctor, monkeypatch):
     version = metadata.version
     monkeypatch.setattr(metadata, "version", lambda name: "0.1" if name == "sqlite-utils" else version(name))
