@@ -159,6 +159,7 @@ def test_loss_and_gradient_are_trls_with_ratios_away_from_1(tiny_model, tmp_path
     accumulate(learner, batch)  # The first pass fixes the old log-probs.
     take_gradient(policy.trainable)
     batch._per_token.clear()
+    batch._first_steps.clear()  # Or the next pass, with no step between, would count as a retry.
     noise = torch.Generator().manual_seed(2)
     for name, weight in weights.items():
         weight.data += 0.02 * torch.randn(weight.shape, generator=noise)
@@ -168,9 +169,10 @@ def test_loss_and_gradient_are_trls_with_ratios_away_from_1(tiny_model, tmp_path
     expected.backward()
     assert accumulate(learner, batch) == pytest.approx(expected.item(), abs=1e-6, rel=1e-5)
     assert_same(take_gradient(policy.trainable), take_gradient(weights))
-    assert 0.03 < torch.cat(batch._per_token["clipped"]).float().mean() < 0.9  # Else the clips were not tested.
+    measured = {name: torch.cat([*values.values()]).float().mean() for name, values in batch._per_token.items()}
+    assert 0.03 < measured["clipped"] < 0.9  # Else the clips were not tested.
     if settings.get("beta"):
-        assert torch.cat(batch._per_token["kl"]).mean() == pytest.approx(trainer._metrics["train"]["kl"][0], rel=1e-4)
+        assert measured["kl"] == pytest.approx(trainer._metrics["train"]["kl"][0], rel=1e-4)
 
 
 @pytest.mark.parametrize(
