@@ -1,4 +1,4 @@
-"""Running under `torchrun` or `accelerate launch`, which start the same command in several processes."""
+"""What a process does first: joining those that `torchrun` or `accelerate launch` started, and importing the loader."""
 
 import atexit
 import os
@@ -6,6 +6,7 @@ import sys
 from functools import cache
 
 from ..core.progress import log
+from ..core.settings import Settings
 
 
 def launched() -> bool:
@@ -26,3 +27,11 @@ def take_part() -> None:
     log.disabled = True
     replica.follow()
     sys.exit(0)
+
+
+def import_loader(settings: Settings) -> None:
+    """Import Unsloth, where it is the loader. It must come before whatever imports transformers, as users' code may."""
+    if settings.model.loader == "unsloth" and not settings.rollout.policy:
+        from ..models.unsloth_loader import import_unsloth
+
+        import_unsloth()

@@ -17,6 +17,7 @@ from ..registry.metrics import read_metrics
 from ..registry.runs import Run, claim, create_run, discard_if_empty, get_run, update_run
 from .data.layouts import columns_begun_with, misread
 from .environment import open_environment
+from .launch import import_loader
 from .origins.provenance import Changed, input_hashes, of_a_reward, refuse_changes, versions
 from .origins.references import Reference, resolve
 from .rollouts import Rollouts
@@ -96,6 +97,8 @@ def carry_on(
 def _carry_out(home: Home, run: Run, start: Reference, work: Work, on_progress: OnProgress | None) -> Result:
     try:
         settings = with_secrets(parse(run.given_settings), run.kind)
+        if run.kind != "rescore":
+            import_loader(settings)
         with open_environment(settings, run.owner, home) as environment, ExitStack() as held:
             run_log = RunLog(home, run, settings, on_progress)
             weights = Weights(run_log, start, held)

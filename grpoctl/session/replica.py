@@ -1,11 +1,13 @@
 """A run's weights in each training process. The first process runs the command, and the others repeat its calls."""
 
+from __future__ import annotations
+
 import gc
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from safetensors.torch import load_file
@@ -13,12 +15,13 @@ from torch import Tensor
 
 from ..core.progress import log
 from ..core.settings import Settings, TrainSettings
-from ..learning.learner import Learner, Objective, Update
-from ..models.base import describe_base
-from ..models.policy import Policy
-from ..models.snapshot import catch_up, snapshot
 from ..models.team import Team
-from .launch import launched
+from .launch import import_loader, launched
+
+# A launched process gets here before it knows the loader, which may have to be imported before transformers.
+if TYPE_CHECKING:
+    from ..learning.learner import Learner, Objective, Update
+    from ..models.policy import Policy
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,10 +29,10 @@ T = TypeVar("T")
 OLDER = "older/"
 
 
-def on_all_ranks(method: Callable[Concatenate["Replica", P], T]) -> Callable[Concatenate["Replica", P], T]:
+def on_all_ranks(method: Callable[Concatenate[Replica, P], T]) -> Callable[Concatenate[Replica, P], T]:
     """Broadcast each call that the first process makes, for the others to repeat."""
 
-    def call(replica: "Replica", /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def call(replica: Replica, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if replica.team.rank == 0:
             replica.team.broadcast((method.__name__, args, kwargs))
         replica.busy = True
@@ -54,6 +57,10 @@ class Replica:
 
     @on_all_ranks
     def load(self, settings: Settings, folder: Path | None, trainable: bool, added_tokens: bool) -> Policy:
+        import_loader(settings)
+        from ..models.base import describe_base
+        from ..models.policy import Policy
+
         self.older = None
         vars(self).pop("learner", None)
         if vars(self).pop("policy", None):
@@ -73,6 +80,9 @@ class Replica:
 
     @on_all_ranks
     def prepare(self, objective: Objective[Any], train: TrainSettings, state: Path | None) -> None:
+        from ..learning.learner import Learner
+        from ..models.snapshot import snapshot
+
         self.older = snapshot(self.policy) if train.lag and self.team.rank == 0 else None
         self.learner = Learner(self.policy, objective, train, self.team)
         if state:
@@ -82,6 +92,8 @@ class Replica:
 
     def keep_older(self) -> None:
         """Make `older` the present policy, which is about to be updated."""
+        from ..models.snapshot import catch_up
+
         assert self.older is not None
         catch_up(self.older, self.policy)
 

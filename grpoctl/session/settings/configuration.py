@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,7 @@ from ...registry.home import Home
 from ...registry.runs import TRAINING_KINDS, Run, all_runs
 from ...rollout.grading.success import carried_over
 from ..data.layouts import to_build_on
+from ..launch import import_loader
 from ..origins.references import Reference, resolve
 from .agents import with_agent
 from .remote import settled_judge
@@ -75,7 +77,10 @@ def configure(
     home: Home, kind: str, asked: Asked, defaults: Mapping[str, Any] | None = None
 ) -> tuple[Settings, Reference]:
     """Lay what was asked over the settings of the run that it names, the environment's defaults, and `defaults`."""
-    given = _merge(*map(_normalised, _layers(asked)))
+    layers = [*map(_normalised, _layers(asked))]
+    if kind != "check":  # Before merging, which may import the environment.
+        import_loader(build(within(dict(ChainMap(*reversed(layers))), "model.loader", "rollout.policy")))
+    given = _merge(*layers)
     start = resolve(home, build(given).model.adapter)
     if kind in TRAINING_KINDS and start.run and not start.folder and start.step != 0:
         name = start.run.name
