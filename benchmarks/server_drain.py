@@ -45,7 +45,7 @@ def drain(url, options):
 
     no_sync, stops = SimpleNamespace(adapter=None, update=lambda *_: None), frozenset({IM_END})
     with closing(Vllm(url, 60)) as server:
-        sampler = ServerSampler([server], no_sync, lambda: None, nullcontext)
+        sampler = ServerSampler([server], no_sync, lambda: None, nullcontext, local=None)
         model = Model(Chat(tokenizer(), stops, 8192), sampler, Decoding(stop_ids=stops), options.reply)
         wanted, began = blanks(samples=options.episodes), time.perf_counter()
         played = play(talk(options.turns), model, wanted, max_turns=options.turns, max_concurrency=options.concurrency)

@@ -101,18 +101,20 @@ class FakeServer(ThreadingHTTPServer):
     """`stale_after`: loads that it heeds. `dies_after`: replies that it gives. `raw`: log-probs ignore temperature.
 
     `overshoot`: tokens that it gives after a stop string, as when it takes several in a step.
+    `context`: the tokens that fit, by default the model's. `noise`: gives the error in each log-prob that it reports.
     """
 
     daemon_threads = True
     request_queue_size = 128
 
-    def __init__(self, folder, port=0, kind="vllm", stale_after=1000, dies_after=10**6, raw=False):
+    def __init__(self, folder, port=0, kind="vllm", stale_after=1000, dies_after=10**6, raw=False, context=None):
         super().__init__(("127.0.0.1", port), Handler)
         self.url, self.folder, self.kind = f"http://127.0.0.1:{self.server_port}", folder, kind
         self.stale_after, self.dies_after, self.raw = stale_after, dies_after, raw
         self.words, self.overshoot = AutoTokenizer.from_pretrained(folder), 0
         self.models = {"base": AutoModelForCausalLM.from_pretrained(folder)}
         self.latest, self.loaded, self.requests, self.lock = self.models["base"], [], [], threading.Lock()
+        self.context, self.noise = context or self.latest.config.max_position_embeddings, lambda: 0
         self.not_found = 404 if kind == "vllm" else 400
 
     def answer(self, method, path, body):
@@ -131,7 +133,9 @@ class FakeServer(ThreadingHTTPServer):
         pass
 
     def list_models(self, _):
-        return {"data": [{"id": name} for name in self.models]}
+        return {
+            "data": [{"id": name, "max_model_len": self.context if name == "base" else None} for name in self.models]
+        }
 
     def complete(self, body):
         asked = Completion.model_validate_json(body)
@@ -187,7 +191,7 @@ class FakeServer(ThreadingHTTPServer):
             raise Refusal(self.not_found, f"The model {name} does not exist")
         if max(prompt) >= model.config.vocab_size:
             raise Refusal(400, f"The token {max(prompt)} is out of the vocabulary")
-        if len(prompt) + most > model.config.max_position_embeddings:
+        if len(prompt) + most > self.context:
             raise Refusal(400, f"{len(prompt) + most} tokens are more than the model's context")
         self.requests.append(how.model_dump(exclude_unset=True) | {"prompt": prompt})
         stops = {*how.stop_token_ids, *([] if how.ignore_eos else [self.words.eos_token_id])}
@@ -197,7 +201,7 @@ class FakeServer(ThreadingHTTPServer):
             scaled = (logits / (how.temperature or 1)).log_softmax(-1)
             scaled = scaled.masked_fill(scaled.exp() < how.min_p * scaled.max().exp(), -torch.inf).log_softmax(-1)
             ids.append(int(scaled.exp().multinomial(1, generator=stream) if how.temperature else scaled.argmax()))
-            logprobs.append(float((logits.log_softmax(-1) if self.raw else scaled)[ids[-1]]))
+            logprobs.append(float((logits.log_softmax(-1) if self.raw else scaled)[ids[-1]]) + self.noise())
             text = self.words.decode(ids[: -self.overshoot or None], skip_special_tokens=how.skip_special_tokens)
             if any(string in text for string in how.stop):
                 break
@@ -225,4 +229,5 @@ class Handler(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
-    FakeServer(sys.argv[2], int(sys.argv[sys.argv.index("--port") + 1])).serve_forever()
+    port, length = (sys.argv[sys.argv.index(flag) + 1] for flag in ("--port", "--max-model-len"))
+    FakeServer(sys.argv[2], int(port), context=None if length == "auto" else int(length)).serve_forever()

@@ -5,7 +5,8 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..core.errors import UsageError
+from ..core.errors import RunError, UsageError
+from ..core.progress import log
 from ..core.settings import RolloutSettings
 from ..rollout.samplers.sampler import Sampler
 from .origins.references import Reference
@@ -46,10 +47,6 @@ class Weights:
             return self._chat
         run_log, settings = self._run_log, self._run_log.settings
         run_log.report("Loading", 0, 1)
-        if settings.model.loader == "unsloth":
-            from ..models.unsloth_loader import import_unsloth
-
-            import_unsloth()
         base = base_of(run_log.home, run_log.run)
         if base.added_tokens and settings.sampler.kind in ("vllm", "sglang"):
             raise UsageError(
@@ -84,13 +81,30 @@ class Weights:
             self._policy = present
 
     def open_sampler(self) -> Sampler:
-        run_log, context = self._run_log, self.load_chat().max_context
+        self.load_chat()
+        if (run_log := self._run_log).settings.sampler.kind == "auto":
+            run_log.amend({"sampler.kind": "vllm" if self._try_vllm() else "local"})  # A resume does not choose again.
         if run_log.settings.sampler.kind == "local":
             return local_sampler(self._loaded())
+        return self._open_servers()
+
+    def _open_servers(self) -> Sampler:
         if not self._servers:
-            folder = run_log.home.folder(run_log.name)
-            self._servers = server_sampler(self._held, run_log.settings, folder, context, self._loaded, self._save)
+            folder = self._run_log.home.folder(self._run_log.name)
+            self._servers = server_sampler(self._held, self._run_log.settings, folder, self._loaded, self._save)
         return self._servers
+
+    def _try_vllm(self) -> bool:
+        self._loaded()  # Its failures are not the server's.
+        cause = "vLLM cannot load an adapter's added tokens."
+        try:
+            if not self._added_tokens:
+                self._open_servers()
+                return True
+        except (RunError, UsageError) as error:
+            cause = str(error)
+        log.warning(f"{cause}\nSampling in this process instead.")
+        return False
 
     def _save(self, folder: Path) -> None:
         playing = self._loaded()

@@ -1,5 +1,6 @@
 """Against a real vLLM server and a real model."""
 
+import json
 import os
 import signal
 from contextlib import suppress
@@ -72,3 +73,14 @@ def test_a_prefill_stop_strings_and_min_p_give_what_they_give_locally(home):
     print(served)
     assert served == grpoctl.sql(query.format("local")) and any(row["outcome"] == "finished" for row in served)
     assert all(row["reply"].startswith("Here:") and "," not in row["reply"] for row in served)
+
+
+def test_the_server_takes_the_context_that_fits_and_longer_ones_are_sampled_whole(cli, letters, write, tiny_models):
+    small = 'sampler.arguments=["--block-size", "32", "--num-gpu-blocks-override", "5"]'
+    server = ["--sampler", "vllm", "--set", f"sampler.command={VLLM['sampler.command']}", "--set", small]
+    model = ["--model", tiny_models(hidden_size=256, max_position_embeddings=2**18)]
+    write("letters.jsonl", "".join(json.dumps({"prompt": "Say more. " * count}) + "\n" for count in (1, 20)))
+    sizes = ["--steps", 3, "--num-generations", 3, "--groups-per-step", 2, "--holdout", 0]
+    assert "room for contexts of 128" in cli("train", *letters, *model, *server, *sizes).output
+    print("gap:", gap("run1"))
+    assert gap("run1") < 1e-4

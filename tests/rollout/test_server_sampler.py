@@ -35,7 +35,7 @@ class Waiting(HTTPServer):
 def served():
     with Waiting(("127.0.0.1", 0), Echo) as http, closing(Sglang(f"http://127.0.0.1:{http.server_port}", 60)) as server:
         no_sync = SimpleNamespace(adapter=None, update=lambda *_: None)
-        yield http, ServerSampler([server], no_sync, lambda: None, nullcontext)
+        yield http, ServerSampler([server], no_sync, lambda: None, nullcontext, local=None)
 
 
 def test_requests_take_no_threads_and_all_replies_that_have_come_are_handed_back_together(served):

@@ -16,6 +16,7 @@ from ...rollout.gateway.request import Responder
 from ...rollout.players import model_for
 from ...rollout.serving.batcher import Batcher
 from ...rollout.serving.responder import LiveResponder
+from ...session.launch import import_loader
 from ...session.origins.references import Reference
 from ...session.settings.configuration import Asked, configure_policy
 from ...session.settings.sampling import local_sampler, server_sampler
@@ -53,10 +54,7 @@ def choose(asked: Asked) -> Chosen:
 def answering(chosen: Chosen) -> Iterator[Responder]:
     """Load the policy, and sample for its responder on a thread of its own."""
     settings, folder, rollout = chosen.settings, chosen.start.folder, chosen.settings.rollout
-    if settings.model.loader == "unsloth":
-        from ...models.unsloth_loader import import_unsloth
-
-        import_unsloth()
+    import_loader(settings)
     from ...models.base import describe_base  # They bring in torch.
     from ...models.policy import Policy
 
@@ -70,7 +68,7 @@ def answering(chosen: Chosen) -> Iterator[Responder]:
             sampler = local_sampler(policy)
         else:
             scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="grpoctl-serve-")))
-            sampler = server_sampler(held, settings, scratch, chat.max_context, lambda: policy, policy.save)
+            sampler = server_sampler(held, settings, scratch, lambda: policy, policy.save)
         with sampler.serving():  # A server proves here that it runs these weights.
             pass
         batcher = Batcher(rollout.max_concurrency)

@@ -4,12 +4,12 @@ import queue
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 from ...core.errors import RunError
 from ...core.progress import log
 from ...models.policy import Policy
-from .sampler import Request
+from .sampler import Request, Sampler
 from .server_sync import Sync
 from .servers import Reply, Server, Unreachable
 
@@ -17,7 +17,10 @@ WAIT_SECONDS = 0.02
 
 
 class ServerSampler:
-    """Samples on servers, for many passes. `policy` gives the present one, and `awake` holds the servers ready."""
+    """Samples on servers, for many passes. `policy` gives the present one, and `awake` holds the servers ready.
+
+    A context that a server has no room for goes to the policy's `local` sampler, so that none is refused or cut.
+    """
 
     def __init__(
         self,
@@ -25,8 +28,12 @@ class ServerSampler:
         sync: Sync,
         policy: Callable[[], Policy],
         awake: Callable[[], AbstractContextManager[object]],
+        local: Callable[[Policy], Sampler],
     ) -> None:
         self._servers, self._sync, self._policy, self._awake = servers, sync, policy, awake
+        self._open_local, self._pass, self._warned = local, ExitStack(), False
+        self._local: Sampler | None = None
+        self._too_long: set[Request] = set()
         self._homes: dict[object, Server] = {}
         self._asked: dict[Future[Reply], tuple[Request, Server]] = {}
         self._ended: queue.SimpleQueue[Future[Reply]] = queue.SimpleQueue()
@@ -34,12 +41,10 @@ class ServerSampler:
     @contextmanager
     def serving(self) -> Iterator[None]:
         try:
-            with self._awake():
+            with self._awake(), self._pass:
+                self._pass.callback(self._hang_up)
                 self._sync.update(self._servers, self._policy())
-                try:
-                    yield
-                finally:
-                    self._hang_up()
+                yield
         except Unreachable as error:
             raise RunError(f"The sampler's server does not answer ({error}). Finished episodes are stored.") from None
 
@@ -51,21 +56,40 @@ class ServerSampler:
             load = Counter(self._homes.values())
             self._homes[request.stream] = min(self._servers, key=load.__getitem__)
         server = self._homes[request.stream]
+        if len(request.context) + request.max_new_tokens > server.context:
+            self._too_long.add(request)
+            self._local_beside(server).submit(request)
+            return
         future = server.generate(request, self._sync.adapter)
         self._asked[future] = request, server
         future.add_done_callback(self._ended.put)
 
     def release(self, stream: object) -> None:
         self._homes.pop(stream, None)
+        if self._local:
+            self._local.release(stream)
 
     def advance(self) -> list[Request]:
         """Wait a little for one reply, and give all that have come."""
-        ended = []
+        ended, here = [], self._local.advance() if self._local and self._too_long else []
         with suppress(queue.Empty):
-            ended.append(self._ended.get(timeout=WAIT_SECONDS))
+            ended.append(self._ended.get(timeout=0 if self._too_long else WAIT_SECONDS))
             while True:
                 ended.append(self._ended.get_nowait())
-        return [request for future in ended if (request := self._finish(future))]
+        self._too_long.difference_update(here)
+        return here + [request for future in ended if (request := self._finish(future))]
+
+    def _local_beside(self, server: Server) -> Sampler:
+        if not self._warned:
+            self._warned = True
+            log.warning(
+                f"The server has room for contexts of {server.context} tokens, so longer ones are sampled in this "
+                "process, slowly. Give it more memory, or lower rollout.max_context."
+            )
+        if self._local is None:
+            self._local = self._open_local(self._policy())
+            self._pass.enter_context(self._local.serving())
+        return self._local
 
     def _finish(self, future: Future[Reply]) -> Request | None:
         """Write a reply into its request. If its server is gone, ask another instead."""
@@ -86,3 +110,4 @@ class ServerSampler:
         for future in self._asked:
             future.cancel()
         self._homes, self._asked, self._ended = {}, {}, queue.SimpleQueue()
+        self._local, self._too_long = None, set()

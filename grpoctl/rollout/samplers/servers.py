@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import threading
 from collections.abc import Coroutine
@@ -29,10 +30,11 @@ class Unreachable(Exception):
 class Server:
     """A thread-safe client of one server, with one thread for all its requests.
 
-    `adapter` is the name of a loaded one, or None for the base.
+    `adapter` is the name of a loaded one, or None for the base. `context` is known from the first reply, if ever.
     """
 
     key_variable = ""
+    context = math.inf
 
     def __init__(self, url: str, timeout: float) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
@@ -139,7 +141,8 @@ class Vllm(Server):
 
     async def _generate(self, request: Request, adapter: str | None) -> Reply:
         if self._base is None:
-            self._base = json.loads(await self._call("/v1/models"))["data"][0]["id"]  # Adapters are listed after it.
+            base = json.loads(await self._call("/v1/models"))["data"][0]  # Adapters are listed after it.
+            self._base, self.context = base["id"], base.get("max_model_len") or math.inf
         body = {"model": adapter or self._base, "prompt": list(request.context), "max_tokens": request.max_new_tokens}
         body |= {"seed": request.seed, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
         choice = json.loads(await self._call("/v1/completions", body | _sampling(request)))["choices"][0]

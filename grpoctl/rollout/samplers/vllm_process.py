@@ -31,7 +31,7 @@ ENVIRONMENT = {
 }
 # Our end of the pipe closes even on kill -9, upon which the watcher ends the server's whole process group.
 WATCHED = 'exec 3<&0; (read -r _ <&3; kill -TERM 0) & exec "$@" </dev/null 3<&-'
-CURES = "If it lacks memory, lower rollout.max_context or give it sampler.devices. Or use --sampler local."
+CURES = "If it lacks memory, lower rollout.max_context or give it sampler.devices. Or --set sampler.kind=local"
 LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
 
 
@@ -44,14 +44,19 @@ def sleeps(settings: SamplerSettings, model: ModelSettings) -> bool:
     return model.device == "cuda" and not settings.devices
 
 
-def arguments(settings: SamplerSettings, model: ModelSettings, context: int, rank: int, room: float) -> list[str]:
-    """vLLM's command line. `rank` is 0 without an adapter, and `room` is the share of the GPU that is free."""
+def arguments(
+    settings: SamplerSettings, model: ModelSettings, context: int | None, rank: int, room: float
+) -> list[str]:
+    """vLLM's command line. `rank` is 0 without an adapter, and `room` is the share of the GPU that is free.
+
+    vLLM starts only if one whole `context` fits its cache. With None, it takes as much of the model's as does.
+    """
     if rank > RANKS[-1]:
         raise UsageError(f"vLLM serves adapters of rank up to {RANKS[-1]}, not {rank}. Use --sampler local.")
     options: dict[str, object] = {
         "--revision": model.revision,
         "--dtype": DTYPES[model.dtype],
-        "--max-model-len": context,
+        "--max-model-len": context or "auto",
         "--generation-config": "vllm",
         "--logprobs-mode": "processed_logprobs",
         "--tensor-parallel-size": settings.tensor_parallel_size,
@@ -64,7 +69,7 @@ def arguments(settings: SamplerSettings, model: ModelSettings, context: int, ran
         "--enable-lora": rank,
         "--enable-sleep-mode": sleeps(settings, model),
         "--trust-remote-code": model.trust_remote_code,
-        "--enforce-eager": model.device == "cpu",
+        "--enforce-eager": model.device != "cuda",
     }
     words = [str(word) for flag, value in options.items() if value is not None for word in (flag, value)]
     return ["serve", model.name or "", *words, *(flag for flag, on in flags.items() if on), *settings.arguments]

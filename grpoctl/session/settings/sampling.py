@@ -19,14 +19,17 @@ if TYPE_CHECKING:
 
 
 def settled_sampler(settings: Settings, device: str) -> Layer:
+    """Check the choice of sampler. `auto` stays where vLLM is worth a try, until that shows whether it starts."""
     sampler, quantised = settings.sampler, settings.model.load_in_4bit
-    if settings.rollout.policy or (sampler.kind == "auto" and not sampler.servers and device == "cpu"):
+    if settings.rollout.policy or (sampler.kind == "auto" and not sampler.servers and device != "cuda"):
         return {"sampler.kind": "local"}
     from ...rollout.samplers.vllm_process import find_vllm
 
     kind: str = sampler.kind
-    if kind == "auto":
-        kind = "vllm" if sampler.servers or (find_vllm(sampler) and not quantised) else "local"
+    if kind == "auto" and not (sampler.servers or (find_vllm(sampler) and not quantised)):
+        kind = "local"
+    elif kind == "auto" and (sampler.servers or sampler.devices):
+        kind = "vllm"
     for url in sampler.servers:
         check_endpoint(url, None)
     if kind == "local" and sampler.servers:
@@ -51,30 +54,30 @@ def server_sampler(
     held: ExitStack,
     settings: Settings,
     folder: Path,
-    context: int,
     policy: Callable[[], "Policy"],
     save: Callable[[Path], None],
 ) -> Sampler:
     """Sample on the servers that the settings name, or on one that lives as long as `held`. `folder` is the run's."""
     from ...rollout.samplers import vllm_process as vllm
     from ...rollout.samplers.server_sampler import ServerSampler
-    from ...rollout.samplers.server_sync import Sync
+    from ...rollout.samplers.server_sync import Sync, probe_context
     from ...rollout.samplers.servers import Sglang, Vllm
 
-    sampler, kind = settings.sampler, {"vllm": Vllm, "sglang": Sglang}[settings.sampler.kind]
+    sampler, kind = settings.sampler, Sglang if settings.sampler.kind == "sglang" else Vllm
     servers: list[Server] = [held.enter_context(closing(kind(url, sampler.timeout))) for url in sampler.servers]
     awake: Callable[[], AbstractContextManager[object]] = nullcontext
     if not servers:
         whole = policy().peft is None and not policy().is_base
-        if whole and settings.model.device == "cpu" and getattr(policy().network.config, "tie_word_embeddings", False):
+        if whole and settings.model.device != "cuda" and getattr(policy().network.config, "tie_word_embeddings", False):
             raise UsageError("vLLM on a CPU does not reload a head tied to the embeddings. Use --sampler local.")
+        context = settings.rollout.max_context and max(settings.rollout.max_context, probe_context(policy()))
         words = vllm.arguments(sampler, settings.model, context, policy().rank, _free_share(policy()))
         servers = [own := held.enter_context(vllm.running_vllm(sampler, words, folder / "vllm.log"))]
         if vllm.sleeps(sampler, settings.model):
             vllm.put_to_sleep(own)  # A resume begins with updates on stored episodes.
             awake = partial(vllm.awake, own)
     sync = Sync(folder / ".serving.partial", save, sampler.max_gap or 0.1)
-    return held.enter_context(closing(ServerSampler(servers, sync, policy, awake)))
+    return held.enter_context(closing(ServerSampler(servers, sync, policy, awake, local_sampler)))
 
 
 def _free_share(policy: "Policy") -> float:
