@@ -345,6 +345,7 @@ BROKEN_CALL = {"id": "c", "type": "function", "function": {"name": "tide", "argu
         (Chat, {"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name", "required"),
         (Chat, {"tool_choice": "required"}, "tool_choice", "no `tools`"),
         (Chat, {"tool_choice": "any"}, "tool_choice", "'required'"),
+        (Chat, {"tool_choice": {"type": "function", "name": "tide"}}, "tool_choice.function", "required"),
         (Chat, {"tool_choice": {"type": "allowed_tools"}}, "tool_choice.type", "allowed_tools"),
         (Chat, {"stop": [""]}, "stop[0]", "at least 1"),
         (Chat, {"max_tokens": 0}, "max_tokens", "1"),

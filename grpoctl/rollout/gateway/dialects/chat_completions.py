@@ -2,8 +2,8 @@
 
 # ruff: noqa: RUF012  (Ruff cannot see that these are pydantic models.)
 
-from collections.abc import Iterator
-from typing import Annotated, Literal
+from collections.abc import Iterator, Sequence
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -25,7 +25,7 @@ class Said(Fields):
     content: Annotated[list[Text], text_as("text")]
     name: str = ""
 
-    harmless = CACHE_MARKS
+    harmless: ClassVar[Sequence[str]] = CACHE_MARKS
 
     def _extra(self) -> Json:
         return {"name": self.name} if self.name else {}

@@ -182,7 +182,7 @@ class Messages(Dialect[Creation]):
 
     def start(self, prompt_tokens: int) -> Iterator[str]:
         usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
-        message = self._head() | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        message: Json = self._head() | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield event({"type": "message_start", "message": message})
 
     def open(self, part: Part) -> Iterator[str]:

@@ -138,8 +138,8 @@ def _with_tool_names(messages: Sequence[Message]) -> list[Message]:
 
 
 def _refusal(errors: list[ErrorDetails], body: Json) -> Refused:
-    """Word the fault that says most: an unknown kind of object explains the other faults in it."""
-    error = next((error for error in errors if error["loc"][-1] == "type" and error["type"] != "missing"), errors[0])
+    """Word the fault that says most: an unknown kind of object, which explains its others, or else the deepest."""
+    error = max(errors, key=lambda e: (e["loc"][-1] == "type" and e["type"] != "missing", len(e["loc"])))
     param, value = _place(error, body), error["input"]
     context = error.get("ctx", {})
     if error["type"] == "union_tag_invalid":
@@ -162,12 +162,15 @@ def _refusal(errors: list[ErrorDetails], body: Json) -> Refused:
 
 def _place(error: ErrorDetails, body: Json) -> str:
     """An error's path in the body, such as `messages[0].content`, without pydantic's names for a union's members."""
-    path, at = "", body
+    path = ""
+    at: Any = body
     for number, step in enumerate(error["loc"], start=1):
         last = number == len(error["loc"])
         is_tag = isinstance(at, dict) and step == at.get("type") and isinstance(at.get(step), str) and not last
-        if (isinstance(at, list) and isinstance(step, int)) or (isinstance(at, dict) and step in at and not is_tag):
-            path, at = path + (f"[{step}]" if isinstance(step, int) else f".{step}"), at[step]  # type: ignore[index]
+        if isinstance(at, list) and isinstance(step, int):
+            path, at = f"{path}[{step}]", at[step]
+        elif isinstance(at, dict) and step in at and not is_tag:
+            path, at = f"{path}.{step}", at[step]
         elif last and error["type"] == "missing":
             path += f".{step}"
     return path.removeprefix(".")
