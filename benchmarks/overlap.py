@@ -1,7 +1,6 @@
 """Times a training step with and without `train.lag`, in an environment that waits as long as the update takes.
 
-It waits either before the reply, as one that starts a sandbox does, or after it, as one that runs tests does. On a CPU
-these differ: in the second, sampling and the update compete for the cores before the wait begins.
+It waits either before the reply, as one that starts a sandbox does, or after it, as one that runs tests does.
 """
 
 import argparse
@@ -15,6 +14,8 @@ from workload import BETA, ENVIRONMENT, GROUP, MODEL, RANK, RATE
 
 import grpoctl
 from grpoctl import Env, Message, Step, Task
+
+GROUPS = 6
 
 
 class Waiting(Env):
@@ -41,11 +42,11 @@ def timed(options: argparse.Namespace, lag: int, before: float = 0.0, after: flo
         "model.name": options.model,
         "lora": {"r": RANK, "alpha": 2 * RANK},
         "rollout": {"num_generations": GROUP, "max_new_tokens": 8, "ignore_eos": True},
-        "train": {"steps": 1 + options.steps + lag, "groups_per_step": 3, "learning_rate": RATE, "lag": lag},
-        "grpo": {"beta": BETA, "num_iterations": options.iterations},
+        "train": {"steps": 1 + options.steps + lag, "groups_per_step": GROUPS, "learning_rate": RATE, "lag": lag},
+        "grpo.beta": BETA,
     }
     metrics = grpoctl.show(grpoctl.train(settings, config="", on_progress=lambda _: None)["run"])["metrics"]
-    assert all(value == 3 for _, value in metrics["groups_with_signal"])
+    assert all(value == GROUPS for _, value in metrics["groups_with_signal"])
     step, play = ([value for _, value in metrics[f"{name}_seconds"][1:]] for name in ("step", "rollout"))
     return statistics.median(step[: options.steps]), statistics.median(play)
 
@@ -53,7 +54,6 @@ def timed(options: argparse.Namespace, lag: int, before: float = 0.0, after: flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=3, help="timed steps")
-    parser.add_argument("--iterations", type=int, default=1, help="grpo.num_iterations, to make the update longer")
     parser.add_argument("--model", default=MODEL)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as home:

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ import grpoctl
 from grpoctl.core.errors import UsageError
 from grpoctl.core.layers import build
 from grpoctl.learning.learner import Learner
+from grpoctl.phases.training import step_ahead
+from grpoctl.phases.training.step_ahead import await_free_cores
 from grpoctl.phases.training.trainability import check_grpo
 from grpoctl.registry.episodes import EpisodeStore
 from grpoctl.registry.home import open_home
@@ -40,6 +43,12 @@ LEVELS = """
         def expert(self):
             return "abc"
 """
+
+
+@pytest.fixture(autouse=True)
+def at_once(monkeypatch):
+    """As on a GPU, the update does not wait for the sampler, so that their passes really meet."""
+    monkeypatch.setattr(step_ahead, "await_free_cores", lambda _: None)
 
 
 @pytest.fixture
@@ -114,10 +123,30 @@ def test_a_step_is_played_by_the_weights_two_before_and_held_out_tasks_by_its_ow
 
 
 def test_the_next_step_is_played_while_an_update_is_under_way(settings, monkeypatch):
-    played, update, waited = threading.Event(), Learner.update, []
-    monkeypatch.setattr(Learner, "update", lambda *given: waited.append(played.wait(LONG)) or update(*given))
-    grpoctl.train(settings | {"train.steps": 2}, on_progress=after_playing(2, played.set))
-    assert waited == [True, True] and steps_played() == [1, 2]
+    began, played, update, met = threading.Event(), threading.Event(), Learner.update, []
+
+    def meet(own, other):
+        own.set()
+        met.append(other.wait(LONG))
+
+    monkeypatch.setattr(step_ahead, "await_free_cores", await_free_cores)
+    monkeypatch.setattr(Learner, "update", lambda *given: meet(began, played) or update(*given))
+    grpoctl.train(settings | {"train.steps": 2}, on_progress=after_playing(2, lambda: meet(played, began)))
+    assert met == [True] * 4 and steps_played() == [1, 2]
+
+
+@pytest.mark.parametrize(("ends_after", "glances"), [(9, 3), (2, 2)])
+def test_on_a_cpu_the_update_begins_when_sampling_pauses_or_ends(monkeypatch, ends_after, glances):
+    used, waits = [0.0], []
+
+    def wait(seconds):
+        waits.append(seconds)
+        used[0] += seconds * torch.get_num_threads() * (len(waits) < 3)
+        return len(waits) == ends_after
+
+    monkeypatch.setattr(step_ahead, "time", SimpleNamespace(process_time=lambda: used[0]))
+    await_free_cores(SimpleNamespace(wait=wait))
+    assert len(waits) == glances
 
 
 def test_ctrl_c_while_playing_ends_the_update_too(settings, monkeypatch):

@@ -4,6 +4,8 @@ Step N is always played by the weights of step N-2, however the threads are time
 The update takes the second thread, so that the registry, the display and Ctrl-C stay on the first.
 """
 
+import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
@@ -23,6 +25,8 @@ from .sources import Batch, Source
 
 if TYPE_CHECKING:
     from .grpo import GrpoBatches
+
+GLANCE_SECONDS = 0.05
 
 
 class StepAhead(Source):
@@ -49,15 +53,20 @@ class StepAhead(Source):
         self._weights.replica.keep_older()  # Also in the last step, for a run that is extended later.
         if following is None:
             return update()
-        with self._weights.playing_older():
+        with self._weights.playing_older() as older:
             self._weights.open_sampler()  # It may compile or measure free memory, which it must do alone.
+        played = threading.Event()
         with ThreadPoolExecutor(1) as thread:
             try:
+                if older.network.device.type == "cpu":
+                    thread.submit(await_free_cores, played)
                 updating = thread.submit(update)
                 self._play_ahead(following)
+                played.set()
                 wait([updating])
             except BaseException:
                 self._weights.replica.learner.interrupted = True
+                played.set()
                 raise
         return updating.result()
 
@@ -81,6 +90,14 @@ class StepAhead(Source):
         temperature = self._source.run_log.settings.rollout.temperature
         gap = {"sampler_gap": _sampler_gap(older, own[0], temperature)} if own else {}
         return batch._replace(data=replace(batch.data, lagged=True), metrics=batch.metrics | gap)
+
+
+def await_free_cores(played: threading.Event) -> None:
+    """Let sampling go first while it keeps the cores busy, so that the update fills the environments' waits."""
+    while True:
+        before = time.process_time()
+        if played.wait(GLANCE_SECONDS) or time.process_time() - before < GLANCE_SECONDS * torch.get_num_threads() / 3:
+            return
 
 
 @torch.no_grad()
