@@ -139,6 +139,7 @@ def _with_present_inputs(home: Home, run: Run, present: Mapping[str, str]) -> Ru
 
 
 def _has_no_score(home: Home, run: Run) -> bool:
-    """Whether no score exists or was acted on. A GRPO step with metrics has acted, even if it dropped every group."""
-    scored = list(EpisodeStore(home, run.name).find(Filter(rank="best"), limit=1))
-    return not scored and not (run.kind == "train" and read_metrics(home, run.name))
+    """Whether no score exists or was acted on, as by a GRPO step that has metrics or a step after it."""
+    episodes = EpisodeStore(home, run.name)
+    acted = run.kind == "train" and (read_metrics(home, run.name) or episodes.last_step() > 1)
+    return not acted and not list(episodes.find(Filter(rank="best"), limit=1))
