@@ -8,6 +8,7 @@ from .core.errors import refuse_windows as _refuse_windows
 
 if TYPE_CHECKING:
     from .api.functions import check, collect, doctor, dpo, evaluate, rescore, resume, sft, train
+    from .api.serving import serve, serving
     from .core.env import Context, Env, Step
     from .core.errors import RunError, UsageError
     from .core.messages import Message
@@ -60,6 +61,8 @@ _MODULES = {
     "rescore": "api.functions",
     "resume": "api.functions",
     "runs": "phases.inspection.showing",
+    "serve": "api.serving",
+    "serving": "api.serving",
     "sft": "api.functions",
     "show": "phases.inspection.showing",
     "sql": "phases.inspection.showing",
@@ -96,6 +99,8 @@ __all__ = [
     "rescore",
     "resume",
     "runs",
+    "serve",
+    "serving",
     "sft",
     "show",
     "sql",

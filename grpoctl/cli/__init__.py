@@ -9,7 +9,7 @@ import typer
 from ..core.errors import UsageError, refuse_windows
 from ..core.streams import survive_closed_streams
 from ..session.launch import take_part
-from . import inspection, publishing, results, running, show, upkeep
+from . import chat, inspection, publishing, results, running, serving, show, upkeep
 from .options import Command, Group
 
 app = typer.Typer(
@@ -23,6 +23,8 @@ for command in (running.demo, running.collect, running.sft, running.dpo, running
 app.command("eval", cls=Command)(running.evaluate)
 for command in (
     results.compare,
+    chat.chat,
+    serving.serve,
     publishing.export,
     publishing.push,
     running.resume,
