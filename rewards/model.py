@@ -55,6 +55,7 @@ class RewardModel:
         if missing := sorted(report["missing_keys"]):
             raise UsageError(f"{model} lacks weights such as {missing[0]}, so its scores would be random.")
         self._model.to(place).eval()
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It would build a plan for each new length.
         special = {token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special}
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
 

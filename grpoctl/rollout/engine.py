@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING
 
 from ..core.env import Env
 from ..core.episode import Episode
-from ..core.errors import RunError
 from ..core.seeds import derive_seed
 from ..core.settings import RolloutSettings
 from .play import Cancelled, Play
@@ -178,13 +177,7 @@ class Engine:
 
     def _advance(self, sampler: Sampler) -> None:
         """Let the sampler work a little, and wake the episodes whose replies it has finished."""
-        try:
-            finished = sampler.advance()
-        except RuntimeError as error:
-            if type(error).__name__ == "OutOfMemoryError":  # By name, as a script's pass has no torch.
-                raise RunError("Sampling ran out of memory. Resume with a lower --max-concurrency.") from None
-            raise
-        for request in finished:
+        for request in sampler.advance():
             rollout, ask = self._sampling.pop(request)
             rollout.sampling.remove(request)
             if rollout not in self._rollouts:

@@ -9,6 +9,7 @@ from rollout.rig import assert_same, episode, groups_of, rows_of, take_gradient
 import grpoctl
 from grpoctl.core.settings import LoraSettings, ModelSettings
 from grpoctl.models.base import describe_base
+from grpoctl.models.decoding.proof import prove_step
 from grpoctl.models.policy import Policy
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -26,6 +27,11 @@ def test_flex_attention_gives_the_blockwise_gradient(tiny_model):
         policy.network.logprobs(rows).sum().backward()
         gradients.append(take_gradient(policy.trainable))
     assert_same(*gradients, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_the_compiled_step_proves_itself_through_cuda_graphs(tiny_model, dtype):
+    assert prove_step(on_gpu(tiny_model, dtype).network).step.obstacle is None
 
 
 def test_32000_tokens_take_less_memory_than_a_dense_mask_would(tiny_models):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from meta_device import on_meta, watching
 from rollout.rig import groups_of, make_learner, tokens, update
+from rollout.test_sampling_memory import pooled
 from safetensors.torch import load_file
 
 from grpoctl.core.settings import TrainSettings, WarmStartSettings
@@ -72,6 +73,25 @@ def test_a_decoded_step_waits_once(tiny_model, kind, decoding):
             waits.clear()
             sampler.advance()
             assert own(waits, kind is RowSampler).total() == 1, waits
+
+
+def test_a_compiled_step_waits_once_and_keeps_to_the_device(tiny_model):
+    network = on_meta(tiny_model).network
+    with watching() as waits, (sampler := pooled(network)).serving():
+        for row in range(4):
+            sampler.submit(Request(row, tokens(5 + row % 3, row % 3), 2 + row, row, Decoding(0.7, top_p=0.9)))
+        for _ in range(5):
+            waits.clear()
+            sampler.advance()
+            assert waits.total() == 1, waits
+
+
+def test_loading_a_model_on_a_device_rules_out_cudnn_attention(tiny_model):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    on_meta(tiny_model)
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert torch.backends.cuda.flash_sdp_enabled()
+    assert torch.backends.cuda.mem_efficient_sdp_enabled()
 
 
 def warm_update(objective):

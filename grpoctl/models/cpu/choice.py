@@ -1,7 +1,7 @@
 """Chooses the CPU passes for a model, and keeps only those that give its own logits and gradients."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...core.progress import log
 from ..prefix.attention import NewNodes
+from ..probing import perturbed
 from .linears import fuse, fused_layers, unfuse
 from .llama import llama_forward
 
@@ -34,8 +35,7 @@ def choose_passes(model: Any, trees: bool, probe: Callable[[Forward | None], Ten
             loss = probe(forward).log_softmax(-1)[:, 0].sum()
         return [logits, *torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)]
 
-    # A new LoRA's B is 0, which would hide both the LoRA's output and the gradient of its A.
-    with _perturbed([weight.data for name, weight in weights.items() if ".lora_B." in name]):
+    with perturbed(model):
         plain = results(None)
         fuse(model)
         with suppress(AttributeError, RuntimeError, TypeError):  # Remote code may borrow a known model type.
@@ -55,16 +55,3 @@ def _agree(ours: Sequence[Tensor], plain: Sequence[Tensor]) -> bool:
     """Compare each tensor alone. The median norm is a floor, for gradients that are 0 but for rounding."""
     floor = torch.stack([tensor.norm() for tensor in plain]).median()
     return all((a - b).norm() <= TOLERANCE * b.norm().maximum(floor) for a, b in zip(ours, plain, strict=True))
-
-
-@contextmanager
-def _perturbed(weights: Sequence[Tensor]) -> Iterator[None]:
-    """Add noise for a while. It is done in place, because fused layers hold views of the weights."""
-    originals, generator = [weight.clone() for weight in weights], torch.Generator().manual_seed(0)
-    try:
-        for weight in weights:
-            weight.add_(torch.randn(weight.shape, generator=generator), alpha=0.01)
-        yield
-    finally:
-        for weight, original in zip(weights, originals, strict=True):
-            weight.copy_(original)

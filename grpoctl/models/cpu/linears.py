@@ -10,6 +10,7 @@ import psutil
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .packed import Stack, can_pack
 
@@ -40,7 +41,7 @@ class FusedLinear:
                 self._dropouts += [dropout] if isinstance(dropout, nn.Dropout) else []
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._dropouts and any(dropout.training for dropout in self._dropouts):
+        if is_dynamo_compiling() or (self._dropouts and any(dropout.training for dropout in self._dropouts)):
             return torch.cat([type(layer).forward(layer, x) for layer in self.layers], -1)
         adapted = bool(self.loras) and not self.layers[self.loras[0].part].disable_adapters
         rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])

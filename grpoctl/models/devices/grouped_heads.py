@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
-from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.backends.cuda import SDPAParams, can_use_flash_attention, enable_cudnn_sdp
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -31,5 +31,10 @@ def sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | 
 
 
 def mend_sdpa() -> None:
-    """Take the place of transformers' `sdpa`, since models ask for it by that name. The results are the same."""
+    """Rule out cuDNN's kernel, and take the place of transformers' `sdpa`, since models ask for it by that name.
+
+    From Hopper on torch prefers cuDNN, which builds a plan for each new length: once for each decoded token. The switch
+    is the whole process's, so it is set for good. Set and reset around a pass, it would race with the other thread.
+    """
+    enable_cudnn_sdp(False)
     AttentionInterface.register("sdpa", sdpa)

@@ -1,21 +1,28 @@
 """Caches that keep a tree's keys and values between forward passes: tensors [..., nodes, width], by name."""
 
+from typing import Protocol
+
 import torch
 from torch import Tensor
 
 
+class Store(Protocol):
+    def append(self, name: object, start: int, new: Tensor) -> Tensor:
+        """Take the nodes from `start` on, and give all nodes. More may follow them, which mean nothing."""
+
+
 class NodeStore:
-    """The KV cache for sampling. Its tensors grow by doubling."""
+    """The KV cache for sampling one tree."""
 
     def __init__(self) -> None:
         self.tensors: dict[object, Tensor] = {}
 
     def append(self, name: object, start: int, new: Tensor) -> Tensor:
-        """Take the nodes from `start` on, and give all nodes. More may follow them, which mean nothing."""
         stop = start + new.shape[-2]
         kept = self.tensors.get(name)
         if kept is None or kept.shape[-2] < stop:
-            grown = new.new_empty((*new.shape[:-2], 2 * stop + 128, new.shape[-1]))
+            room = stop if new.is_cpu else stop // 8  # On a CPU copying is slow, and pages cost only once written.
+            grown = new.new_empty((*new.shape[:-2], stop + room + 128, new.shape[-1]))
             if kept is not None:
                 grown[..., :start, :] = kept[..., :start, :]
             kept = self.tensors[name] = grown
@@ -41,6 +48,3 @@ class PrefixStore:
         pairs, self._kept = [pair for pair in self._kept.values() if pair[1].grad is not None], {}
         if pairs:
             torch.autograd.backward([computed for computed, _ in pairs], [leaf.grad for _, leaf in pairs])
-
-
-Store = NodeStore | PrefixStore

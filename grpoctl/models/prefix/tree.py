@@ -1,6 +1,6 @@
 """A prefix tree of tokens, in which each distinct prefix is one node, and the attention that its nodes need."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,10 +52,10 @@ class PrefixTree:
             nodes.append(below)
         return nodes
 
-    def extend(self, path: list[int], ids: Sequence[int]) -> None:
+    def extend(self, path: MutableSequence[int], ids: Sequence[int]) -> None:
         """Lengthen `path`, in place, by the nodes of `ids`, adding those that are new."""
         known = self.find(ids, path[-1] if path else -1)
-        path += known
+        path.extend(known)
         if new := ids[len(known) :]:
             self._fresh.append(Branch(np.array(path, dtype=np.int64), len(self), len(self) + len(new)))
         for token in new:

@@ -3,18 +3,22 @@
 That one rule shares a group's prompt, keeps the cache between turns, and merges members while they say the same.
 """
 
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, MutableSequence, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
+from ...models.decoding.plain import Decoder, PlainDecoder
 from ...models.network import Network
 from ...models.prefix.attention import NewNodes
-from ...models.prefix.stores import NodeStore
+from ...models.prefix.stores import Store
 from ...models.prefix.tree import PrefixTree
 from .picking import pick_tokens
 from .sampler import Request
+from .shedding import Shedding
 
 # Each row attends over its whole tree, masked, so trees stay small: a few unrelated streams, or more with one prompt.
 MAX_UNRELATED = 8
@@ -26,16 +30,17 @@ PREFILL_TOKENS = 2048
 class Cache:
     """A tree with its nodes' keys, values and last hidden states. It is freed with the last stream in it."""
 
+    store: Store
     tree: PrefixTree = field(default_factory=PrefixTree)
-    store: NodeStore = field(default_factory=NodeStore)
     joined: int = 0
 
 
 class TreeSampler:
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        self._streams: dict[object, tuple[Cache, list[int]]] = {}
+    def __init__(self, network: Network, decoder: Decoder | None = None) -> None:
+        self.network, self._decoder = network, decoder or PlainDecoder(network)
+        self._streams: dict[object, tuple[Cache, MutableSequence[int]]] = {}
         self._requests: list[Request] = []
+        self._shedding = Shedding()
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -43,6 +48,7 @@ class TreeSampler:
             yield
         finally:
             self._streams, self._requests = {}, []
+            self._decoder.clear(expect_as_much=True)
 
     def submit(self, request: Request) -> None:
         self._requests.append(request)
@@ -50,33 +56,37 @@ class TreeSampler:
     def release(self, stream: object) -> None:
         self._streams.pop(stream, None)
 
-    @torch.inference_mode()
     def advance(self) -> list[Request]:
-        """One forward pass over all new nodes, prompts and single tokens alike, and a token for each request."""
+        requests = self._shedding.admit(self._requests)
+        if (finished := self._shedding.attempt(partial(self._step, requests), requests)) is None:
+            self._streams = {}
+            self._decoder.clear(expect_as_much=False)
+            return []
+        self._requests = [request for request in self._requests if request not in finished]
+        return finished
+
+    @torch.inference_mode()
+    def _step(self, requests: list[Request]) -> list[Request]:
+        """Compute all new nodes, prompts and single tokens alike, and pick a token for each request."""
         starts: dict[Cache, int] = {}
-        leaves: dict[Request, tuple[Cache, int]] = {}
+        leaves: dict[Request, tuple[Store, int]] = {}
         added = 0
-        for request in self._requests:
-            if added >= PREFILL_TOKENS and not request.ids:
+        for request in requests:
+            if added >= PREFILL_TOKENS and not (request.ids and request.stream in self._streams):
                 continue
             cache, path = self._streams.get(request.stream) or self._join(request)
             before = len(cache.tree)
             starts.setdefault(cache, before)
-            cache.tree.extend(path, request.ids[-1:] or request.context[len(path) :])
+            cache.tree.extend(path, _tokens_from(len(path), request))
             added += len(cache.tree) - before
-            leaves[request] = cache, path[-1]
-        grown = {cache: NewNodes(cache.tree, at, cache.store) for cache, at in starts.items() if at < len(cache.tree)}
-        if new_nodes := list(grown.values()):
-            states = self.network.grow(new_nodes).split([new.size for new in new_nodes])
-            for cache, hidden in zip(grown, states, strict=True):
-                cache.store.append("hidden", starts[cache], hidden)
+            leaves[request] = cache.store, path[-1]
+        self._decoder.grow([NewNodes(each.tree, at, each.store) for each, at in starts.items() if at < len(each.tree)])
         rows = {leaf: row for row, leaf in enumerate(dict.fromkeys(leaves.values()))}
-        logits = self.network.logits(torch.stack([cache.store.tensors["hidden"][node] for cache, node in rows]))
+        logits = self.network.logits(self._decoder.hidden(list(rows)))
         pick_tokens(logits, [rows[leaf] for leaf in leaves.values()], list(leaves))
-        self._requests = [request for request in self._requests if not request.finished]
         return [request for request in leaves if request.finished]
 
-    def _join(self, request: Request) -> tuple[Cache, list[int]]:
+    def _join(self, request: Request) -> tuple[Cache, MutableSequence[int]]:
         caches = dict.fromkeys(cache for cache, _ in self._streams.values())
         shares = {cache: len(cache.tree.find(request.context)) / len(request.context) for cache in caches}
         with_room = [
@@ -84,7 +94,12 @@ class TreeSampler:
             for cache, share in shares.items()
             if cache.joined < (2 * MAX_RELATED if share == 1 else MAX_RELATED if share > 0.5 else MAX_UNRELATED)
         ]
-        cache = max(with_room, key=shares.__getitem__) if with_room else Cache()
+        cache = max(with_room, key=shares.__getitem__) if with_room else Cache(self._decoder.store())
         cache.joined += 1
-        self._streams[request.stream] = cache, []
+        self._streams[request.stream] = cache, array("q")  # Each step copies the path, which from a list is slow.
         return self._streams[request.stream]
+
+
+def _tokens_from(start: int, request: Request) -> Sequence[int]:
+    """The context and then the reply so far, from position `start` on."""
+    return [*request.context[start:], *request.ids[max(0, start - len(request.context)) :]]

@@ -43,11 +43,15 @@ def settled_sampler(settings: Settings, device: str) -> Layer:
     return {"sampler.kind": kind, "sampler.max_gap": sampler.max_gap or (0.5 if quantised else 0.1)}
 
 
-def local_sampler(policy: "Policy") -> Sampler:
+def local_sampler(policy: "Policy", compiled: bool | None = None) -> Sampler:
+    """Sample in this process. `compiled` is `sampler.compile`."""
+    from ...models.decoding.proof import proven_decoder
     from ...rollout.samplers.row_sampler import RowSampler
     from ...rollout.samplers.tree_sampler import TreeSampler
 
-    return TreeSampler(policy.network) if policy.network.shares_prefixes else RowSampler(policy.network)
+    network = policy.network
+    decoder = proven_decoder(network) if compiled or (compiled is None and network.device.type == "cuda") else None
+    return TreeSampler(network, decoder) if network.shares_prefixes else RowSampler(network)
 
 
 def server_sampler(
