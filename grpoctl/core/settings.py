@@ -172,6 +172,7 @@ class SamplerSettings(Section):
     kind: Literal["auto", "local", "vllm", "sglang"] = about(
         "auto", "`auto` is vLLM where `servers` are given, or it is installed on a GPU and the base is not in 4 bits."
     )
+    compile: bool | None = about(None, "Compile the local sampler's decoding step, in minutes. Unset: on CUDA.")
     servers: list[str] = about([], "URLs of running servers. With none, grpoctl starts vLLM itself.")
     command: str | None = about(None, "The `vllm` program to start. Unset: the one beside Python, or on the PATH.")
     devices: list[Natural] = about([], "GPUs for the server alone. With none it shares, and sleeps during updates.")

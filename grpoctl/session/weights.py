@@ -85,7 +85,7 @@ class Weights:
         if (run_log := self._run_log).settings.sampler.kind == "auto":
             run_log.amend({"sampler.kind": "vllm" if self._try_vllm() else "local"})  # A resume does not choose again.
         if run_log.settings.sampler.kind == "local":
-            return local_sampler(self._loaded())
+            return local_sampler(self._loaded(), run_log.settings.sampler.compile)
         return self._open_servers()
 
     def _open_servers(self) -> Sampler:

@@ -205,7 +205,7 @@ def test_a_capture_that_is_refused_later_loses_no_token(tiny_model, monkeypatch,
 
 def test_a_cpu_compiles_nothing_unless_asked(tiny_model, monkeypatch):
     monkeypatch.setattr(torch, "compile", None)
-    assert converse(local_sampler(load(tiny_model)), 2)[0][0].ids
+    assert converse(local_sampler(load(tiny_model), None), 2)[0][0].ids
 
 
 def test_long_paths_are_spread_over_steps_with_ancestors_first():

@@ -65,7 +65,7 @@ def answering(chosen: Chosen) -> Iterator[Responder]:
     policy = Policy(base, settings.model, folder)
     with ExitStack() as held:
         if settings.sampler.kind == "local":
-            sampler = local_sampler(policy)
+            sampler = local_sampler(policy, settings.sampler.compile)
         else:
             scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="grpoctl-serve-")))
             sampler = server_sampler(held, settings, scratch, lambda: policy, policy.save)

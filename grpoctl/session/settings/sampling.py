@@ -34,6 +34,8 @@ def settled_sampler(settings: Settings, device: str) -> Layer:
         check_endpoint(url, None)
     if kind == "local" and sampler.servers:
         raise UsageError("--server is for --sampler vllm or sglang.")
+    if kind in ("vllm", "sglang") and sampler.compile:
+        log.warning("sampler.compile is for the local sampler, and does nothing for a server.")
     if kind == "sglang" and not sampler.servers:
         raise UsageError("--sampler sglang needs a running server: --server URL")
     if kind == "vllm" and not sampler.servers and not find_vllm(sampler):
@@ -43,7 +45,7 @@ def settled_sampler(settings: Settings, device: str) -> Layer:
     return {"sampler.kind": kind, "sampler.max_gap": sampler.max_gap or (0.5 if quantised else 0.1)}
 
 
-def local_sampler(policy: "Policy", compiled: bool | None = None) -> Sampler:
+def local_sampler(policy: "Policy", compiled: bool | None = False) -> Sampler:
     """Sample in this process. `compiled` is `sampler.compile`."""
     from ...models.decoding.proof import proven_decoder
     from ...rollout.samplers.row_sampler import RowSampler
