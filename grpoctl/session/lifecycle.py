@@ -23,7 +23,7 @@ from .origins.references import Reference, resolve
 from .rollouts import Rollouts
 from .run_log import RunLog
 from .session import Result, Session, Work
-from .settings.configuration import device_for
+from .settings.device import device_for
 from .settings.secrets import say_how_to_give_again, with_secrets
 from .weights import Weights
 

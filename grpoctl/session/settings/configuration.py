@@ -1,6 +1,5 @@
 """From what a user asked for to the settings of a run."""
 
-import sys
 import warnings
 from collections import ChainMap
 from collections.abc import Mapping
@@ -24,6 +23,7 @@ from ..data.layouts import to_build_on
 from ..launch import import_loader
 from ..origins.references import Reference, resolve
 from .agents import with_agent
+from .device import default_dtype, device_for, unusable_gpu
 from .remote import settled_judge
 from .sampling import settled_sampler
 
@@ -122,8 +122,8 @@ def configure(
     chosen = _with_columns(chosen, kind, env_class)
     if not asked.whole_environment:  # A stored path stays as it is, so that the two runs' arguments are the same.
         chosen |= _absolute_paths(within(chosen, *given), env_class)
-    device = device_for(chosen.get("model.device", "auto"))
-    below = flatten(env_class.defaults) | (flatten(env_class.cpu_defaults) if device == "cpu" else {})
+    device = device_for(chosen.get("model.device", "auto"), bool(chosen.get("model.load_in_4bit")))
+    below = flatten(env_class.defaults) | (flatten(env_class.cpu_defaults) if device != "cuda" else {})
     below = without(below, "train") if kind in WARM_STARTS else below  # An environment's rate and length are GRPO's.
     settings = build(_merge(dict(defaults or {}), below, chosen))
     _check_tools(settings)
@@ -283,40 +283,23 @@ def _latest_environment(home: Home) -> Layer:
     return layer
 
 
-def device_for(wanted: str) -> str:
-    # Importing torch takes seconds, and a scripted policy has no other use for it.
-    possible = sys.platform == "linux" and any(Path("/dev", node).exists() for node in ("nvidiactl", "dxg", "kfd"))
-    if wanted != "cpu" and possible:
-        import torch
-
-        if torch.cuda.is_available():
-            return "cuda"
-    if wanted == "cuda":
-        raise UsageError("model.device is cuda, but torch finds no GPU. A new run takes --set model.device=cpu.")
-    return "cpu"
-
-
 def _decided(settings: Settings, kind: str, start: Reference, device: str) -> Layer:
     """The settings whose defaults depend on others."""
     layer: Layer = {"model.device": device, "model.adapter": start.exact, **_model(settings, start, device)}
     layer |= settled_judge(settings) | ({} if kind == "train" else {"teacher.policy": None})
     layer |= settled_sampler(settings, device)
-    if settings.model.loader == "unsloth" and device == "cpu":
-        raise UsageError("Unsloth needs a GPU, and this run is on a CPU. Use --loader transformers.")
+    if settings.model.loader == "unsloth" and device != "cuda":
+        raise UsageError(f"Unsloth needs a GPU with CUDA, and this run is on {device}. Use --loader transformers.")
+    if settings.model.device == "auto" and not settings.rollout.policy and (fault := unusable_gpu()):
+        log.warning(f"Running on the CPU. {fault}")
     if settings.model.dtype == "auto":
-        layer["model.dtype"] = "fp32" if device == "cpu" else _gpu_dtype()
+        layer["model.dtype"] = default_dtype(device)
     if kind in TRAINING_KINDS:
         layer["data.use_splits"] = True
         layer["train.learning_rate"] = settings.train.learning_rate or (1e-4 if settings.lora.enabled else 1e-6)
     if kind == "train" and settings.grpo.beta is None:
         layer["grpo.beta"] = 0.04 if start.folder else 0.0
     return layer
-
-
-def _gpu_dtype() -> str:
-    import torch
-
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
 def _model(settings: Settings, start: Reference, device: str) -> Layer:
@@ -333,5 +316,6 @@ def _model(settings: Settings, start: Reference, device: str) -> Layer:
         return {"model.name": base, "model.revision": settings.model.revision or config.get("revision")}
     if config:
         raise UsageError(f"The adapter {start.exact} does not name its base model. Give it with --model.")
-    log.info(f"No model was named: using {DEFAULT_MODELS[device]}.")
-    return {"model.name": DEFAULT_MODELS[device]}
+    default = DEFAULT_MODELS["cuda" if device == "cuda" else "cpu"]
+    log.info(f"No model was named: using {default}.")
+    return {"model.name": default}
