@@ -50,7 +50,7 @@ def test_each_version_is_loaded_under_a_new_name_and_is_the_learners_policy(cli,
     assert len(gaps(cli)) == 3 and max(gaps(cli)) < 1e-4
     assert result["test"] == {key: value for key, value in cli.json("eval", "run1").items() if key in result["test"]}
     for server in servers:
-        assert len(set(server.loaded)) == len(server.loaded) == 2 * (4 + 1) and list(server.models) == ["base"]
+        assert len(set(server.loaded)) == len(server.loaded) == 2 * (4 + 2) and list(server.models) == ["base"]
         assert {"top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty"} <= server.requests[-1].keys()
         prompts = [request["prompt"] for request in server.requests if request["stop_token_ids"]]
         later = [prompt for prompt in prompts if prompt.count(1) > 2]
