@@ -11,6 +11,7 @@ from ..core.settings import Settings
 from .devices.footprint import cached_numbers, footprint, learners_share, usual_sizes
 
 NF4_BYTES = 0.5625  # Four bits, and an fp32 scale for each 64 weights.
+SERVER_BYTES = 1_500_000_000  # A guess at vLLM's own CUDA context, graphs and activations.
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Memory:
     """One process's memory in bytes. `cache` is the local sampler's, and without a `lag` is freed before `activations`.
 
     Those are for `micro_batch_tokens` and `gradient_checkpointing`, as the learner would choose them.
+    `server` is the least for a vLLM that shares the device, and sleeps during updates: weights and one episode's cache.
     """
 
     parameters: int
@@ -28,10 +30,11 @@ class Memory:
     micro_batch_tokens: int
     gradient_checkpointing: bool
     lag: int
+    server: int
 
     @property
     def peak(self) -> int:
-        return self.weights + self.optimiser + (sum if self.lag else max)([self.activations, self.cache])
+        return self.weights + self.optimiser + (sum if self.lag else max)([self.activations, self.cache, self.server])
 
 
 def estimate(config: Any, settings: Settings, episode_tokens: int, there: int) -> Memory:
@@ -56,6 +59,9 @@ def estimate(config: Any, settings: Settings, episode_tokens: int, there: int) -
     sizes = replace(sizes, tokens=max(settings.train.micro_batch_tokens or sizes.tokens, episode_tokens))
     rollout = settings.rollout
     episodes = min(rollout.max_concurrency, rollout.num_generations * settings.train.groups_per_step)
-    cache = episodes * episode_tokens * cached_numbers(text) * size if settings.sampler.kind == "local" else 0
+    sampler, episode = settings.sampler, episode_tokens * cached_numbers(text) * size
+    cache = episodes * episode if sampler.kind == "local" else 0
+    shares = sampler.kind != "local" and not sampler.servers and not sampler.devices
+    server = total * size + episode + SERVER_BYTES if shares else 0
     activations, lag = kept.bytes_for(sizes), settings.train.lag
-    return Memory(total, int(weights), optimiser, activations, cache, sizes.tokens, sizes.checkpointing, lag)
+    return Memory(total, int(weights), optimiser, activations, cache, sizes.tokens, sizes.checkpointing, lag, server)

@@ -29,3 +29,11 @@ def test_a_conflict_of_versions_is_named(doctor, monkeypatch):
     monkeypatch.setattr(metadata, "version", lambda name: "0.1" if name == "sqlite-utils" else version(name))
     [problem] = [check for check in doctor(status=1)["checks"] if check["status"] == "problem"]
     assert problem["detail"] == "grpoctl needs sqlite-utils>=4.0, and 0.1 is installed"
+
+
+def test_a_server_that_shares_the_device_is_counted(doctor):
+    vllm = ["--set", "sampler.kind=vllm", "--set", "sampler.command=sh"]
+    shared, apart = doctor(*vllm)["memory"], doctor(*vllm, "--set", "sampler.devices=[1]")["memory"]
+    one_episode = shared["episode_tokens"] * 2 * 2 * 32 * 4  # Layers, keys and values, their width, bytes.
+    assert (shared["server"], apart["server"]) == (shared["weights"] + one_episode + 1.5e9, 0)
+    assert shared["peak"] == shared["weights"] + shared["optimiser"] + shared["server"]

@@ -130,9 +130,8 @@ def _memory(settings: Settings, figures: dict[str, Any]) -> Finding:
     there = total_memory(torch.device(model.device))
     memory = estimate(config, settings, longest, there)
     figures |= asdict(memory) | {"peak": memory.peak, "episode_tokens": longest}
-    parts = ", ".join(
-        f"{name} {_gb(getattr(memory, name))}" for name in ("weights", "optimiser", "activations", "cache")
-    )
+    names = ("weights", "optimiser", "activations", "server" if memory.server else "cache")
+    parts = ", ".join(f"{name} {_gb(getattr(memory, name))}" for name in names)
     hopeless = memory.weights + memory.optimiser > there and settings.train.sharding != "fsdp2"
     status = "problem" if hopeless else "note" if memory.peak > there else "ok"
     detail = f"{model.name} needs about {_gb(memory.peak)} of {_gb(there)} at {longest} tokens an episode: {parts}"
