@@ -13,6 +13,7 @@ from huggingface_hub import try_to_load_from_cache
 from ..core.errors import UsageError, import_extra
 from ..core.progress import log
 from ..core.settings import ModelSettings
+from .devices.room import needing_memory
 from .unsloth_loader import load_with_unsloth
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -101,6 +102,7 @@ def cache_argument(model: Any) -> str:
     )
 
 
+@needing_memory("The model's weights do not fit in memory. Free the device, or use --load-in-4bit or a smaller model.")
 def load_weights(base: Base, settings: ModelSettings, folder: Path | None = None, train_all: bool = False) -> Any:
     """The base, or the fully trained copy of it in `folder`. Weights that will all train are held in fp32."""
     if settings.loader == "unsloth":

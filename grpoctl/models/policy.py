@@ -63,7 +63,7 @@ class Policy:
         self.network.checkpointing = settings.loader == "unsloth"  # It has its own.
         self.trainable: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._starts_as_base = self.peft is not None and adapter is None
-        self._start = {name: own_part(p).to("cpu", copy=True) for name, p in self.trainable.items()}
+        self._start = self._set_aside()
 
     @property
     def rank(self) -> int:
@@ -102,12 +102,17 @@ class Policy:
 
     @contextmanager
     def _as_at_start(self) -> Iterator[None]:
-        current = {name: own_part(parameter).to("cpu", copy=True) for name, parameter in self.trainable.items()}
+        current = self._set_aside()
         try:
             self._overwrite(self._start)
             yield
         finally:
             self._overwrite(current)
+
+    def _set_aside(self) -> dict[str, Tensor]:
+        """Copy what trains. A LoRA is small and stays on its device, or the host would wait for each weight."""
+        device = "cpu" if self.peft is None else self.network.device
+        return {name: own_part(parameter).to(device, copy=True) for name, parameter in self.trainable.items()}
 
     def _overwrite(self, parts: Mapping[str, Tensor]) -> None:
         for name, parameter in self.trainable.items():

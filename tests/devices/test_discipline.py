@@ -119,6 +119,13 @@ def test_an_update_waits_a_few_times_however_many_episodes_and_micro_batches(tin
     assert counts[0].total() <= most, counts[0]
 
 
+def test_swapping_in_a_starting_adapter_as_the_reference_does_not_wait(tiny_model):
+    policy = on_meta(tiny_model)
+    with watching() as waits, policy._as_at_start():
+        pass
+    assert not waits
+
+
 def test_a_long_trees_attention_is_laid_out_without_waiting(tiny_model):
     network, tree = on_meta(tiny_model).network, PrefixTree()
     tree.extend([], tokens(300))

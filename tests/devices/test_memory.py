@@ -187,11 +187,14 @@ def test_with_nothing_left_to_try_the_run_fails_with_a_cure_and_other_errors_pas
         learner.update(range(2), 0.01)
 
 
-def test_no_room_for_the_optimisers_state_fails_the_run_with_a_cure(tiny_model, monkeypatch):
+def test_no_room_for_the_optimisers_state_or_the_weights_fails_the_run_with_a_cure(tiny_model, monkeypatch):
     learner = warm_learner("sft", tiny_model, [9])
     monkeypatch.setattr(torch.optim.AdamW, "_init_group", lambda *_: torch.empty(2**60, dtype=torch.int8))
     with pytest.raises(RunError, match="optimiser's state"):
         learner.update([0], 0.01)
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: torch.empty(2**60, dtype=torch.int8))
+    with pytest.raises(RunError, match="--load-in-4bit"):
+        load(tiny_model)
 
 
 @pytest.mark.parametrize(("rank", "gathers"), [(0, True), (1, False)])

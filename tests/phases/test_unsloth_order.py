@@ -28,7 +28,7 @@ WAYS = """
     from grpoctl.session.settings import configuration
 
     torch.cuda.is_available = lambda: True
-    configuration.device_for = lifecycle.device_for = lambda _: "cuda"
+    configuration.device_for = lifecycle.device_for = lambda *_: "cuda"
     asked = {"model.loader": "unsloth", "model.name": sys.argv[1], "model.dtype": "fp32", "sampler.kind": "local"}
     data = {"env": "mine.py:Mine", "data": "letters.jsonl", "reward": "letters.py:score"}
 

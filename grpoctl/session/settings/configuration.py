@@ -143,7 +143,8 @@ def configure_policy(home: Home, asked: Asked, defaults: Mapping[str, Any]) -> t
     if not chosen.get("sampler.servers") and chosen.get("sampler.kind", "auto") == "auto":
         chosen["sampler.kind"] = "local"  # Only it gives a reply token by token.
     settings = build(chosen)
-    return changed(settings, _decided(settings, "eval", start, device_for(settings.model.device))), start
+    device = device_for(settings.model.device, settings.model.load_in_4bit)
+    return changed(settings, _decided(settings, "eval", start, device)), start
 
 
 def moved(stored: Settings, asked: Mapping[str, Any]) -> Settings:
