@@ -23,7 +23,7 @@ from ...session.settings.sampling import local_sampler, server_sampler
 from ...session.settings.secrets import with_secrets
 from ...session.weights import open_chat
 
-DEFAULTS = {"rollout.max_new_tokens": 2048}
+DEFAULTS = {"rollout.max_new_tokens": 2048, "sampler.compile": False}
 
 
 @dataclass(frozen=True)
