@@ -9,6 +9,7 @@ from rich.text import Text
 import grpoctl
 
 from ..core.figures import number
+from ..core.messages import QUOTED
 from ..display.console import line, out, plain
 from .curve import reward_curve
 from .options import Json
@@ -108,7 +109,10 @@ def _print_episode(episode: dict[str, Any]) -> None:
 def _print_messages(episode: dict[str, Any]) -> None:
     for message in episode["messages"]:
         role = "teacher" if episode["teacher"] and message["role"] == "assistant" else message["role"]
-        line(role, ROLE_STYLES.get(message["role"], "bold"))
+        line(
+            f"{message['role']} (quoted by the agent)" if message.get(QUOTED) else role,
+            ROLE_STYLES.get(message["role"], "bold"),
+        )
         line(textwrap.indent(plain(message["content"]).plain, "  "))
 
 

@@ -1,5 +1,5 @@
 import pytest
-from phases.conftest import fork_server, forked_launchers  # noqa: F401
+from phases.conftest import fork_server, forked_launchers, server  # noqa: F401
 from tool_model import make_tool_model
 
 

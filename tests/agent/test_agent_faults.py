@@ -206,15 +206,19 @@ def test_a_command_that_fails_is_an_error_with_its_stderr_and_leaves_no_process(
     assert not (alive("escaped") or alive("unmarked"))
 
 
-def test_a_sandbox_that_an_agent_opens_is_closed_with_its_episode(tmp_path):
+def test_a_sandbox_that_an_agent_opens_is_closed_with_its_episode(tmp_path, caplog):
     require("bwrap")
     boxes = []
 
     def agent(task, llm):
         boxes.append(llm.open_sandbox())
-        return boxes[0].run(["sh", "-c", f"test -e {__file__} || echo {client(llm).ask().text}"], 20).output
+        return boxes[-1].run(["sh", "-c", f"test -e {__file__} || echo {client(llm).ask().text}"], 20).output
 
     (episode,) = play(agent, cache=tmp_path)
     assert episode.messages[-1].content == "HI\n"
-    with pytest.raises(Exception, match="sandbox"):
-        boxes[0].run(["true"], 5)
+    (failed,) = play(lambda task, llm: (agent(task, llm), exits(task, llm)), cache=tmp_path)
+    assert "in exits" in failed.error
+    assert "failed" not in caplog.text
+    for box in boxes:
+        with pytest.raises(Exception, match="sandbox"):
+            box.run(["true"], 5)

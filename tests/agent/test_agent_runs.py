@@ -11,8 +11,10 @@ import pytest
 from agent.agent_rig import alive
 from agent.test_agent_faults import ASK
 from gateway_clients import Chat
+from phases.test_judge import attempts
 from phases.test_resume import adapter, assert_same_adapter, record
 from rollout.test_tool_calls import chat_for
+from test_docs import blocks
 from tool_model import MIN_P
 
 import grpoctl
@@ -105,7 +107,7 @@ def test_a_commands_run_is_graded_shown_rescored_and_learnt_from(
     command = f"{sys.executable} {write('ask.py', ASK)}"
     options = ["--data", rows, "--policy", shout, "--reward", "judge.py:loud", "--num-generations", 1, "--seeds", "0:3"]
     assert cli.json("collect", "--agent-command", command, *options)["mean_reward"] == 1
-    assert "WORD 0!" in cli("show", "run1", "--episodes", 3).output
+    assert "assistant (quoted by the agent)\n  WORD 0!" in cli("show", "run1", "--episodes", 3).output
     assert cli.json("rescore", "run1", "--reward", "judge.py:no")["mean_reward"] == 0
 
     cli("collect", "--agent-command", f"{command} --other", *options)
@@ -120,6 +122,41 @@ def test_a_commands_run_is_graded_shown_rescored_and_learnt_from(
     assert [chat.text(turn.reply_ids) for turn in turns] == ["WORD 0"]  # Not the line that the command printed.
     assert cli.json("eval", "--adapter", "run1", "--policy", "../" + shout, "--seeds", "0:1")["mean_reward"] == 1
     assert not any(b"grpoctl-" in path.read_bytes() for path in home.glob("registry.db*"))
+
+
+def test_the_guides_agent_trains_beside_a_teacher_and_is_reported(cli, write, tiny_model):
+    write("my.py", blocks("docs/agents.md", "python")[0] + "def teach(messages): return '42' * (len(messages) > 1)")
+    write("my.jsonl", "".join(json.dumps({"question": f"{n}?", "answer": "42"}) + "\n" for n in range(3)))
+    sizes = ["--steps", 1, "--groups-per-step", 1, "--num-generations", 2, "--max-new-tokens", 3]
+    cli(
+        "train",
+        "--agent",
+        "my.py:solve",
+        "--data",
+        "my.jsonl",
+        "--model",
+        tiny_model,
+        "--teacher",
+        "my.py:teach",
+        *sizes,
+    )
+    assert dict(grpoctl.show("run1")["metrics"]["teacher/loss"])[1] > 0
+    cli("report", "run1", "--out", "report.html")
+    assert "That is wrong" in Path("report.html").read_text()
+
+
+def test_an_endpoint_plays_behind_the_gateway_and_a_judge_sees_the_answer(home, rows, server):
+    def answer(body):
+        if body["messages"][-1]["content"] == "hi":
+            return "4"
+        scores = [
+            {"id": a["id"], "explanation": "", "score": float(a["messages"][-1]["content"])} for a in attempts(body)
+        ]
+        return json.dumps({"scores": scores})
+
+    server.answer = answer
+    options = {"data": rows, "policy": "openai:wise", "judge": "wise", "seeds": "0:1", "num_generations": 2}
+    assert grpoctl.collect(agent=lambda task, llm: "0." + ask(llm, "hi"), **options)["mean_reward"] == 0.4
 
 
 def runs_on(llm):

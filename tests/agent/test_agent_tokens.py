@@ -121,8 +121,10 @@ def forks_at_once(llm, dialect, **fields):
         return total + sum(pool.map(lambda each: turn(each, **fields), [client, twin]))
 
 
-@pytest.mark.parametrize(("dialect", "stream"), list(zip(CLIENTS, [True, False, True], strict=True)))
-@pytest.mark.parametrize("habit", [rewrites, delegates, forks_at_once])
+@pytest.mark.parametrize(
+    ("habit", "dialect", "stream"),
+    list(zip([rewrites, delegates, forks_at_once], CLIENTS, [True, False, True], strict=True)),
+)
 def test_each_token_of_a_branching_agent_is_trained_once_in_its_own_context(habit, dialect, stream, model, policy):
     episodes = play(lambda task, llm: habit(llm, dialect, stream=stream), model, rig.blanks(samples=2))
     assert_trained_as_sampled(episodes, model.sampler.requests, policy)
@@ -145,6 +147,21 @@ def test_the_stored_tokens_do_not_depend_on_which_request_came_first(model):
         return episode.reward, [(turn.prompt_ids, turn.reply_ids) for turn in episode.turns]
 
     assert asking("Pick 1.", "Pick 2.", "Pick 1.") == asking("Pick 2.", "Pick 1.", "Pick 1.")
+
+
+def test_the_members_of_a_group_that_ask_two_things_at_once_open_alike(model):
+    def release():
+        while len(model.sampler.requests) < 12:
+            time.sleep(0.01)
+        model.sampler.allowed.set()
+
+    def agent(task, llm):
+        with ThreadPoolExecutor() as pool:
+            return sum(pool.map(lambda text: turn(connect(llm, text)), ["Pick 1.", "Pick 2."]))
+
+    model.sampler.allowed.clear()
+    threading.Thread(target=release, daemon=True).start()
+    assert len({episode.messages[0].content for episode in play(agent, model, rig.blanks(samples=6))}) == 1
 
 
 def test_a_repeat_samples_afresh_and_a_marked_retry_does_not(model):

@@ -72,6 +72,7 @@ def _turns(branch: Branch) -> list[Turn]:
     return turns
 
 
-def _content(exchange: Exchange) -> str:
+def _content(exchange: Exchange) -> tuple[str, str]:
+    """An order for exchanges. What was asked comes first, so that the members of a group open alike."""
     reply_ids = exchange.turn.reply_ids if exchange.turn else ()
-    return content_id([message.to_dict() for message in (*exchange.shown, exchange.message)], reply_ids)
+    return content_id([m.to_dict() for m in exchange.shown]), content_id(exchange.message.content, reply_ids)
