@@ -37,7 +37,8 @@ class Cache:
 
 class TreeSampler:
     def __init__(self, network: Network, decoder: Decoder | None = None) -> None:
-        self.network, self._decoder = network, decoder or PlainDecoder(network)
+        self.network = network
+        self._decoder: Decoder = decoder or PlainDecoder(network)
         self._streams: dict[object, tuple[Cache, MutableSequence[int]]] = {}
         self._requests: list[Request] = []
         self._shedding = Shedding()
