@@ -24,6 +24,15 @@ def test_with_a_lag_the_cache_the_activations_and_a_copy_of_what_trains_are_held
     assert lagging["peak"] - plain["peak"] == plain["optimiser"] // 4 + min(plain["cache"], plain["activations"])
 
 
+def test_a_gpu_that_torch_was_not_built_for_is_a_problem(doctor, monkeypatch, tmp_path):
+    monkeypatch.setattr("grpoctl.session.settings.device.NVIDIA_DRIVERS", [tmp_path])
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("torch.version.cuda", None)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert "install a CUDA build" in doctor(status=1)["checks"][0]["detail"]
+
+
 def test_a_conflict_of_versions_is_named(doctor, monkeypatch):
     version = metadata.version
     monkeypatch.setattr(metadata, "version", lambda name: "0.1" if name == "sqlite-utils" else version(name))

@@ -26,7 +26,7 @@ class DeviceWatch(TorchDispatchMode):
     """Within it, `waits` counts by source line each time that the host waits for a device, and mixing them raises."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.waits: Counter[str] = Counter()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -63,7 +63,7 @@ def _copy_waits(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if name == "copy_":
         source, to_host, non_blocking = args[1], args[0].is_cpu, any(args[2:])
     else:
-        source, non_blocking = args[0], kwargs.get("non_blocking")
+        source, non_blocking = args[0], kwargs.get("non_blocking", False)
         to_host = (kwargs.get("device") or source.device).type == "cpu"
     return bool(source.is_cpu != to_host and (to_host or not non_blocking))
 

@@ -18,6 +18,7 @@ from ...registry.home import home_path, open_home
 from ...sandbox.choose import open_sandbox, remove_leftovers
 from ...session.origins.provenance import LIBRARIES, installed_version
 from ...session.settings.configuration import Asked, configure
+from ...session.settings.device import unusable_gpu
 
 OPTIONAL = ("accelerate", "huggingface_hub", "vllm", "unsloth", "ray")
 LOW_DISK = 5e9
@@ -35,7 +36,7 @@ def doctor(
         chosen, _ = configure(home, "train", Asked(settings or {}, recipe, config))
     memory: dict[str, Any] = {}
     checks = {
-        "device": _device(),
+        "device": _device(chosen.model.device),
         "versions": _versions(),
         "sandbox": _sandbox(chosen),
         "disk": _disk(),
@@ -50,7 +51,7 @@ def _gb(count: float) -> str:
     return f"{count / 1e9:.1f} GB"
 
 
-def _device() -> Finding:
+def _device(chosen: str) -> Finding:
     import psutil
     import torch
 
@@ -58,9 +59,10 @@ def _device() -> Finding:
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     if named := [f"{gpu.name} ({_gb(gpu.total_memory)})" for gpu in gpus]:
         return "ok", f"{', '.join(named)}; {host}"
-    if Path("/dev/nvidiactl").exists():
-        version = torch.__version__
-        return "problem", f"There is an NVIDIA driver, but torch {version} finds no GPU. Install a CUDA build."
+    if chosen == "mps":
+        return "ok", f"Apple's GPU; {host}"
+    if fault := unusable_gpu():
+        return "problem" if "NVIDIA" in fault else "note", fault  # AMD's driver is also there for built-in graphics.
     return "ok", f"No GPU; {host}"
 
 
