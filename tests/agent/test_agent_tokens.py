@@ -231,3 +231,12 @@ def test_a_full_context_ends_the_episode_unless_the_agent_makes_room(model):
     (stuck,), (recovered,) = (play(lambda t, llm, r=r: agent(t, llm, r), model) for r in (False, True))
     assert (stuck.outcome, stuck.reward, stuck.error, len(stuck.turns)) == ("max_tokens", None, None, 1)
     assert (recovered.outcome, recovered.info) == ("finished", {})
+
+
+@pytest.mark.parametrize("max_new_tokens", [1, 8])
+def test_an_error_says_so_where_it_follows_a_reply_that_was_cut_off(max_new_tokens):
+    def agent(task, llm):
+        raise ValueError(connect(llm).ask().text)
+
+    (episode,) = play(agent, rig.dictated(max_new_tokens=max_new_tokens))
+    assert (episode.outcome, "--max-new-tokens" in episode.error) == ("error", max_new_tokens == 1)

@@ -38,6 +38,10 @@ NEVER_CALLED = (
     "The agent ended without a reply from the policy. Give its client llm.base_url and llm.api_key, "
     "or in a command, $OPENAI_BASE_URL and $OPENAI_API_KEY."
 )
+AFTER_CUT_OFF = (
+    "The agent's last reply was cut off. If that made it fail, raise --max-new-tokens, or catch the error and return "
+    "a low reward: nothing is learnt from an error."
+)
 
 Start = Callable[[dict[str, Any], LLM], Running]
 
@@ -104,7 +108,7 @@ class Agent:
         if calls.ran_out:
             episode = replace(episode, outcome=calls.ran_out.outcome, info={RAN_OUT: calls.ran_out.reason})
         elif error:
-            raise AgentFailed(error)
+            raise AgentFailed(f"{AFTER_CUT_OFF}\n{error}" if episode.outcome == "max_tokens" else error)
         elif not episode.messages:
             raise AgentFailed(NEVER_CALLED)
         if not isinstance(result, str | None):
