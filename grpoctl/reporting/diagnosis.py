@@ -8,6 +8,7 @@ from statistics import median
 from typing import Any
 
 from ..core.episode import Episode
+from .falls import lasting_fall
 from .symptoms import Symptoms, windows
 
 LITTLE_SIGNAL = 0.1
@@ -41,6 +42,7 @@ def diagnose(run: Symptoms) -> list[Finding]:
         unscored_episodes,
         tampering,
         sampler_out_of_step,
+        collapse,
         no_signal,
         cut_off_episodes,
         collapsing_entropy,
@@ -48,7 +50,22 @@ def diagnose(run: Symptoms) -> list[Finding]:
         validation_falling,
         length_growing,
     )
-    return [finding for rule in rules if (finding := rule(run))]
+    explained = (no_signal, collapsing_entropy) if collapse(run) else ()  # Their cures would not undo it.
+    return [finding for rule in rules if rule not in explained and (finding := rule(run))]
+
+
+def collapse(run: Symptoms) -> Finding | None:
+    if not (fall := lasting_fall(run)):
+        return None
+    step = max(1, fall.last_good - (run.setting("train.lag") or 0))
+    before = f"{run.name}@{max((saved for saved in run.checkpoints if saved < step), default=0)}"
+    guard = "" if run.setting("train.guard") else ", and set train.guard to true"
+    return Finding(
+        "collapse",
+        f"After the update of step {step}, reward fell from {fall.before:.3g} to {fall.after:.3g} and has not come "
+        f"back. The checkpoint before it is {before}.",
+        f"Train again from there (--adapter {before}) with a lower {_now(run, 'train.learning_rate')}{guard}.",
+    )
 
 
 def no_signal(run: Symptoms) -> Finding | None:

@@ -33,6 +33,7 @@ class Symptoms:
     """A run's metrics and a sample of its episodes. `steps` are the GRPO steps taken.
 
     `early` and `recent` are from their first and last window. Without steps, `recent` is from the last pass.
+    `checkpoints` are the steps of those that are still stored.
     """
 
     kind: str
@@ -42,6 +43,8 @@ class Symptoms:
     steps: Sequence[int] = ()
     early: Sequence[Episode] = ()
     recent: Sequence[Episode] = ()
+    checkpoints: Sequence[int] = ()
+    name: str = "RUN"
 
     def setting(self, key: str) -> Any:
         section, name = key.split(".")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from ...core.episode import Episode
+from ...registry.files import stored_files
 from ...registry.grades import first_episodes, last_pass
 from ...registry.home import Home
 from ...registry.metrics import read_metrics
@@ -27,7 +28,8 @@ def findings(home: Home, run: Run) -> list[dict[str, str]]:
     if not steps and (latest := last_pass(home, run.name)):
         recent = first_episodes(home, run.name, *latest, SAMPLE)
     early = [] if first == last else early
-    symptoms = Symptoms(run.played_as, run.status == "running", run.settings, metrics, steps, early, recent)
+    live, saved = run.status == "running", [stored.step or 0 for stored in stored_files(home, run.name, "checkpoint")]
+    symptoms = Symptoms(run.played_as, live, run.settings, metrics, steps, early, recent, saved, run.name)
     return [asdict(finding) for finding in diagnose(symptoms)]
 
 

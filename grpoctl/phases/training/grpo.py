@@ -22,6 +22,7 @@ from ...session.run_log import RunLog
 from ...session.session import Result, Session
 from ...session.states import Position
 from ...session.successes import Successes
+from ..inspection.diagnosing import findings
 from .checkpoints import Checkpoints
 from .final_test import final_test
 from .loop import train
@@ -124,9 +125,11 @@ def _ending(run_log: RunLog, at: Position, success_defined: bool) -> str:
         log.warning("No group had signal in any step, so the policy has learnt nothing from its rewards.")
     if at.ended == "stalled":
         groups = at.steps_without_signal * run_log.settings.train.groups_per_step
+        found = {finding["name"]: finding for finding in findings(run_log.home, run_log.run)}.get("collapse")
+        cure = f"{found['evidence']} {found['cure']}" if found else _cure_for_ties(unscored, success_defined)
         raise RunError(
             f"0 of {groups} groups have signal in the last {at.steps_without_signal} steps: each group's rewards "
-            f"tie, so there is nothing to learn from.\n{_cure_for_ties(unscored, success_defined)} "
+            f"tie, so there is nothing to learn from.\n{cure} "
             f"The checkpoint and its test are kept: grpoctl show {run_log.name}"
         )
     return at.ended or "finished"

@@ -135,6 +135,62 @@ def test_the_cure_for_a_gap_fits_the_sampler(home, settings, cure):
     assert cure in found()["sampler out of step"]["cure"]
 
 
+def falling(before, after, signal=(4, 0)):
+    """The demo's metrics, with these rewards and this many groups with signal before and after a fall."""
+    counts = [signal[0]] * len(before) + [signal[1]] * len(after)
+    return DEMO | STUCK | {"reward": before + after, "success": before + after, "groups_with_signal": counts}
+
+
+@pytest.mark.parametrize(
+    ("metrics", "settings", "step", "fall"),
+    [
+        (falling([0.3], [0.0] * 11) | {"entropy": [1.0] + [0.0] * 11}, {}, 1, "0.3 to 0"),
+        (falling([0.7, 0.9] * 3, [0.1, 0.2] * 3, (4, 4)), {}, 6, "0.8 to 0.15"),
+        (falling([0.5] * 6, [0.0] * 6), {"train.lag": 1}, 5, "0.5 to 0"),
+    ],
+    ids=["into ties", "with signal left", "played a step ahead"],
+)
+def test_a_collapse_is_named_with_its_step_and_in_place_of_what_follows_from_it(home, metrics, settings, step, fall):
+    store_run("run1", **training(metrics, settings=settings))
+    assert list(found()) == ["collapse"]
+    assert f"update of step {step}, reward fell from {fall} " in found()["collapse"]["evidence"]
+    assert "--adapter run1@0" in found()["collapse"]["cure"]
+
+
+@pytest.mark.parametrize(
+    "metrics",
+    [
+        falling([0.25], [0.0] * 11, (1, 0)),
+        falling([0.5] * 11, [0.1], (4, 2)),
+        falling([0.8] * 4, [0.0] * 7 + [0.7]),
+        falling([0.9] * 6, [0.6] * 6),
+    ],
+    ids=["one lucky group", "one poor step", "it came back", "a decline"],
+)
+def test_other_falls_are_no_collapse(home, metrics):
+    store_run("run1", **training(metrics))
+    assert "collapse" not in found()
+
+
+def test_a_real_run_that_stalls_after_a_collapse_names_a_checkpoint_to_train_from(cli, letters, write):
+    write(
+        "letters.py",
+        """
+        import itertools
+
+        seen = itertools.count()
+
+        def score(completion):
+            return 1 + place % 2 if (place := next(seen)) < 5 * 4 * 2 else 0
+        """,
+    )
+    size = ["--num-generations", 2, "--holdout", 0, "--set", "grpo.patience=3", "--set", "checkpoint.save_steps=1"]
+    failed = cli("train", *letters, *size, "--set", "checkpoint.save_total_limit=9", status=1)
+    message = " ".join(failed.stderr.split())
+    assert "update of step 5" in message and "--adapter run1@4" in message and "--temperature" not in message
+    cli("train", "--adapter", "run1@4", "--steps", 1)
+
+
 def test_tasks_that_were_solved_from_the_start_are_too_easy(home):
     store_run("run1", [episode(task, 1.0, sample=n, success=True) for task in range(5) for n in range(2)])
     assert "too easy" in found()["no signal"]["cure"]
