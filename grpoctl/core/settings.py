@@ -241,6 +241,9 @@ class TrainSettings(Section):
     adam_epsilon: Positive = about(1e-8, "AdamW.")
     weight_decay: NonNegative = about(0.0, "AdamW.")
     max_grad_norm: NonNegative = about(1.0, "0 is no clipping.")
+    guard: bool | None = about(
+        None, "Shrink an update that overshoots, and make none without a gradient. Unset: on in a new `train` run."
+    )
     gradient_checkpointing: bool = about(False, "Less memory for one more forward pass.")
     micro_batch_tokens: Count | None = about(
         None, "Tokens in a pass. Unset: 640 on a CPU, 8,192 on a GPU or 1.5 times the longest episode, if that fits."

@@ -80,6 +80,8 @@ def _step(metrics: Mapping[str, float]) -> str:
         "tokens_per_second": "{:.0f} tokens/s",
     }
     shown = [text.format(metrics[name]) for name, text in formats.items() if name in metrics]
+    if metrics.get("step_scale", 1) < 1:
+        shown.append(f"step scale {metrics['step_scale']:.2g}")
     return "  ".join([*(shown or [f"loss {metrics.get('loss', 0):.4f}"]), *_faults(metrics, "")])
 
 

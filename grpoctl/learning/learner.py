@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from ..models.policy import Policy
 from ..models.team import Team
 from .batches import Cost, E, by_prompt, micro_batches, split_among
 from .budget import Budget
+from .guard import Guard
 from .optimiser import Optimiser
 
 T = TypeVar("T")
@@ -38,12 +40,16 @@ class Plan(Generic[E]):
     `loss` gets an example and its log-probs [tokens]. It divides by the whole batch's size itself, so that
     micro-batching cannot change the gradient. If a pass fails, it is called again for examples that it has seen in
     the same optimiser step, so whatever it records must replace the earlier record.
+
+    For `train.guard`, a mini-batch holds only examples that have a gradient, and an update should not make those with
+    a `merit` above 0 much less likely.
     """
 
     mini_batches: Sequence[Sequence[E]]
     loss: Callable[[E, Tensor], Tensor]
     metrics: Callable[[Results], dict[str, float]] = single_update_metrics
     advantages: Advantages = field(default_factory=dict)
+    merit: Callable[[E], float] = lambda _: 0.0
 
 
 class Objective(ABC, Generic[Data]):
@@ -76,20 +82,28 @@ class Learner(Generic[Data]):
         assert objective.grouped or self.team.size == 1, "Only groups are shared out among processes."
         self.optimiser = Optimiser(policy, train, self.team)
         self._budget = Budget(policy, train, objective.grouped)
+        self._guard = Guard(self) if train.guard else None
         self.interrupted = False  # Another thread sets it to end an update.
 
     def update(self, data: Data, learning_rate: float, seed: int = 0) -> Update:
         """Take an optimiser step for each mini-batch that the objective makes of `data`."""
         torch.manual_seed(seed)  # For LoRA dropout.
         plan = self.objective.plan(data, self)
+        if guard := self._guard:
+            steps = [(guard.step(batch, plan, learning_rate), guard.scale) for batch in plan.mini_batches]
+            scale = fmean([scale for result, scale in steps if result] or [guard.scale])
+            metrics = plan.metrics([result for result, _ in steps if result])
+            return Update(metrics | {"step_scale": scale}, plan.advantages)
         results = [(self.backward(batch, plan.loss), self.optimiser.step(learning_rate)) for batch in plan.mini_batches]
         return Update(plan.metrics(results), plan.advantages)
 
     def state(self) -> dict[str, Tensor]:
-        return self.optimiser.state() | self.objective.state()
+        return self.optimiser.state() | self.objective.state() | (self._guard.state() if self._guard else {})
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         self.optimiser.restore(tensors)
+        if self._guard:
+            self._guard.restore(tensors)
         for name, tensor in self.objective.state().items():
             tensor.copy_(tensors[name])
 

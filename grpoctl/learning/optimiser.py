@@ -74,6 +74,22 @@ class Optimiser:
         self.steps += 1
         return norm if finite else None
 
+    def redo(self, learning_rate: float) -> None:
+        """Move the weights to where the last step would have left them at another rate.
+
+        The step is computed again from the moments, a tensor at a time, so no copy of the weights is held.
+        """
+        for group in self._adamw.param_groups:
+            taken, decay, (beta1, beta2) = group["lr"], group["weight_decay"], group["betas"]
+            for part in group["params"]:
+                kept = self._adamw.state[part]
+                spread = (kept["exp_avg_sq"] / _debiasing(beta2, kept["step"])).sqrt_().add_(group["eps"])
+                direction = (kept["exp_avg"] / _debiasing(beta1, kept["step"])).div_(spread)
+                part.add_(direction, alpha=taken).div_(1 - taken * decay)
+                part.mul_(1 - learning_rate * decay).sub_(direction, alpha=learning_rate)
+            group["lr"] = learning_rate
+        self._policy.changed()
+
     def _adjust_scale(self, finite: bool) -> None:
         self._steps_at_scale += 1
         if not finite:
@@ -105,6 +121,11 @@ class Optimiser:
                 kept = {key: share_of(tensors[f"{name}/{key}"], parameter) for key in MOMENTS}
                 kept["step"], part = tensors[f"{name}/step"], self._parts[name]
                 self._adamw.state[part] = {key: value.to(part.device, copy=True) for key, value in kept.items()}
+
+
+def _debiasing(beta: float, steps: Tensor) -> Tensor:
+    """1 - beta ** steps, without the digits that fp32 would lose in the subtraction."""
+    return -(steps * math.log(beta)).expm1() if beta else torch.ones_like(steps)
 
 
 def _norm(tensors: list[Tensor]) -> float:

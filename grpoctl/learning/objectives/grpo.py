@@ -55,7 +55,8 @@ class Grpo(Objective[GrpoData]):
 
     def plan(self, data: GrpoData, learner: Learner[GrpoData]) -> Plan[Sample]:
         batch = GrpoBatch(self, data, learner)
-        return Plan(batch.mini_batches * self.settings.num_iterations, batch.loss, batch.metrics, batch.advantages)
+        mini_batches = batch.mini_batches * self.settings.num_iterations
+        return Plan(mini_batches, batch.loss, batch.metrics, batch.advantages, lambda sample: sample.advantage)
 
 
 class GrpoBatch:
@@ -118,7 +119,7 @@ class GrpoBatch:
         applied = [(loss, norm) for loss, norm in results if norm is not None]
         if len(applied) < len(results):
             warnings.warn("An update was skipped, because its gradient was not finite (skipped_updates).", stacklevel=1)
-        if self.samples and not results and self._settings.mask_truncated_completions:
+        if self.samples and not self.mini_batches and self._settings.mask_truncated_completions:
             warnings.warn(NOTHING_FINISHED, stacklevel=1)
         joined = {name: torch.cat([*values.values()]) for name, values in self._per_token.items()}
         sums = {name: (float(values.float().sum()), len(values)) for name, values in joined.items()}

@@ -29,6 +29,9 @@ def run_warm_start(session: Session) -> Result:
     if settings.train.lag:
         log.warning(f"{kind} plays no episodes to train on, so train.lag has no effect.")
         run_log.amend({"train.lag": 0})
+    if settings.train.guard:
+        log.warning(f"train.guard checks GRPO's updates, so it has no effect on {kind}.")
+        run_log.amend({"train.guard": None})
     splits = training_splits(run_log, environment, rollouts) if has_tasks(settings) else Splits([], [], [])
     chosen = examples(run_log, environment, weights.load_chat())
     source = Examples(len(chosen), min(settings.warm_start.batch_size, len(chosen)), settings.run.seed)
