@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import RunError, UsageError
-from ..core.layers import Layer, flatten
+from ..core.layers import Layer, flatten, parse
 from ..core.progress import OnProgress, log
 from ..display.console import saying
 from ..display.progress import progress_display
@@ -176,12 +176,36 @@ def check(
         return checking.check(home, Asked(plain, recipe, config), tasks)
 
 
-def doctor(settings: Settings = None, *, recipe: str | None = None, config: Config = None, **options: Any) -> Result:
-    """`checks` lists what was found, and `passed` says that none is a problem. `memory` is for `train` as asked."""
+def doctor(
+    settings: Settings = None,
+    *,
+    recipe: str | None = None,
+    config: Config = None,
+    self_test: bool = False,
+    **options: Any,
+) -> Result:
+    """`checks` lists what was found, and `passed` says that none is a problem. `memory` is for `train` as asked.
+
+    With `self_test`, the checks are instead of the fast paths, training, recovery and resuming, on random weights. One
+    that is `dropped` fails too, and `left_out` names those that eight minutes had no room for.
+    """
     from ..phases.upkeep.doctor import doctor
 
-    with _working(_layer("doctor", settings, options)) as (_, plain):
+    layer = _layer("doctor", settings, options)
+    if self_test:
+        return _self_test(layer | {key: value for key, value in {"recipe": recipe, "config": config}.items() if value})
+    with _working(layer) as (_, plain):
         return doctor(plain, recipe=recipe, config=config)
+
+
+def _self_test(given: Layer) -> Result:
+    from ..phases.upkeep.self_test.runner import self_test
+
+    if unused := sorted(given.keys() - {"model.device"}):
+        raise UsageError(f"The self-test makes its own models, and takes only model.device. Leave out {unused[0]}.")
+    device = parse(given).model.device
+    with nullcontext() if log.hasHandlers() else saying():
+        return self_test(device)
 
 
 def _layer(command: str, settings: Settings, keywords: Mapping[str, Any], more: Options | None = None) -> Layer:
