@@ -7,7 +7,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import NoReturn, TypeVar
 
 import typer
@@ -15,6 +15,7 @@ import typer
 from ..core.errors import RunError, UsageError
 from ..core.progress import OnProgress, log
 from ..core.scrubbing import scrubbed_error
+from ..core.streams import descriptor_1_to_stderr
 from ..display.console import say, saying
 
 T = TypeVar("T")
@@ -22,7 +23,8 @@ T = TypeVar("T")
 
 def deliver(work: Callable[[], T], as_json: bool, show: Callable[[T], None]) -> T:
     try:
-        with _as_a_command(), redirect_stdout(sys.stderr):  # A user's environment may print.
+        # A user's environment may print, and so may the programs that it starts.
+        with _as_a_command(), redirect_stdout(sys.stderr), descriptor_1_to_stderr() if as_json else nullcontext():
             result = work()
     except UsageError as error:
         _fail(f"Error: {error}", error, 2, as_json)

@@ -3,6 +3,8 @@
 import io
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,18 @@ def survive_closed_streams(results: bool = True) -> None:
     os.close(descriptor)
     sys.stdout = _reopened(sys.stdout, _Output(1, BrokenPipeError if results else OSError))
     sys.stderr = _reopened(sys.stderr, _Output(2, OSError))
+
+
+@contextmanager
+def descriptor_1_to_stderr() -> Iterator[None]:
+    """Send to stderr what subprocesses and C code print, which `redirect_stdout` does not reach."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def discard(descriptor: int) -> None:
