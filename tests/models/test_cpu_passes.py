@@ -161,9 +161,11 @@ def test_the_last_layer_goes_on_only_with_the_nodes_that_predict_a_wanted_token(
     assert [rows[layer.gate_up] for layer in policy.network.cpu_forward.layers] == [19, 3]
 
 
-def test_the_self_check_drops_a_llama_pass_that_differs(tiny_model, monkeypatch):
+def test_the_self_check_drops_a_llama_pass_that_differs(tiny_model, monkeypatch, caplog):
     monkeypatch.setattr("grpoctl.models.cpu.llama.silu", torch.relu)
-    network = load(tiny_model).network
+    with caplog.at_level("INFO", "grpoctl"):
+        network = load(tiny_model).network
+    assert "forward pass did not match" in caplog.text
     assert fused(network) and network.shares_prefixes and network.cpu_forward is None
 
 

@@ -12,8 +12,7 @@ from pathlib import Path
 import pytest
 from stored_runs import episode, live_run, store_run
 
-from grpoctl.registry.legacy import PHRASES, with_stable_keys
-from grpoctl.session.origins.provenance import describe
+from grpoctl.registry.legacy import PHRASES, describe, with_stable_keys
 
 COLLECT = ["collect", "--policy", "expert", "--seeds", "0:2", "--num-generations", 2]
 COMMANDS = """

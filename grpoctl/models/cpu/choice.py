@@ -39,10 +39,12 @@ def choose_passes(model: Any, trees: bool, probe: Callable[[Forward | None], Ten
         plain = results(None)
         fuse(model)
         with suppress(AttributeError, RuntimeError, TypeError):  # Remote code may borrow a known model type.
-            if trees and (forward := llama_forward(model)) and _agree(results(forward), plain):
-                for layer in fused_layers(model):  # What is not packed by now serves only gradient checkpointing.
-                    layer.forward.stack.packing = False
-                return forward
+            if trees and (forward := llama_forward(model)):
+                if _agree(results(forward), plain):
+                    for layer in fused_layers(model):  # What is not packed by now serves only gradient checkpointing.
+                        layer.forward.stack.packing = False
+                    return forward
+                log.info("The CPU's own forward pass did not match the model's. Taking that of transformers.")
         with suppress(RuntimeError, TypeError):
             if _agree(results(None), plain):
                 return None

@@ -12,10 +12,11 @@ from ...core.settings import RolloutSettings
 from ...core.task import Task
 from ...inputs.code.plugins import parse_reward
 from ...registry.home import Home, to_json
+from ...registry.legacy import describe
 from ...registry.runs import TRAINING_KINDS, Run
 from ...rollout.endpoint import api_model
 from ...rollout.grading.success import Threshold
-from .provenance import describe, of_a_reward
+from .provenance import of_a_reward
 from .references import played_in
 
 Conditions = dict[str, object]
