@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from workload import BETA, GROUP, MODEL, RANK, RATE, Shape
 
@@ -39,8 +40,8 @@ def step_ends(shape: Shape, steps: int, folder: Path) -> list[float]:
     return times[1:]
 
 
-def train(shape: Shape, steps: int, folder: Path, between_steps: Callable[[], object]) -> None:
-    """`between_steps` is also called before the first step and after the last."""
+def train(shape: Shape, steps: int, folder: Path, between_steps: Callable[[], object], **changes: Any) -> Any:
+    """`between_steps` is also called before the first step and after the last. `changes` replace settings."""
     os.environ["GRPOCTL_HOME"] = str(folder / "home")
     settings = {
         "env": {"name": f"{__file__}:Words", "args": {"file": str(folder / "texts.json")}},
@@ -62,4 +63,4 @@ def train(shape: Shape, steps: int, folder: Path, between_steps: Callable[[], ob
         if event.stage == "Training" and (event.metrics or not event.done):
             between_steps()
 
-    grpoctl.train(settings, config="", on_progress=watch)
+    return grpoctl.train(settings | changes, config="", on_progress=watch)
