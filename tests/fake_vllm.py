@@ -23,6 +23,7 @@ ROUTES = {
         "/health": ("GET", "nothing"),
         "/v1/models": ("GET", "list_models"),
         "/v1/completions": ("POST", "complete"),
+        "/detokenize": ("POST", "detokenize"),
         "/v1/load_lora_adapter": ("POST", "load_adapter"),
         "/v1/unload_lora_adapter": ("POST", "unload_adapter"),
         "/collective_rpc": ("POST", "call_workers"),
@@ -65,7 +66,13 @@ class Completion(Sampling):
     max_tokens: int = Field(16, ge=1)
     seed: int = Field(0, ge=-(2**63), lt=2**63)
     logprobs: NonNegativeInt | None = None
+    prompt_logprobs: NonNegativeInt | None = None
     return_token_ids: bool = False
+
+
+class Detokenizing(BaseModel):
+    model: str | None = None
+    tokens: list[NonNegativeInt]
 
 
 class SglangSampling(Sampling, extra="forbid"):
@@ -141,7 +148,18 @@ class FakeServer(ThreadingHTTPServer):
         asked = Completion.model_validate_json(body)
         ids, logprobs = self.sample(asked.model, asked.prompt, asked.max_tokens, asked.seed, asked)
         choice = {"token_ids": ids if asked.return_token_ids else None}
+        if asked.prompt_logprobs is not None:  # They are never at the request's temperature.
+            with torch.no_grad():
+                rows = self.models[asked.model or "base"](torch.tensor([asked.prompt])).logits[0].log_softmax(-1)
+            entries = [{id_: {"logprob": float(row[id_])}} for id_, row in zip(asked.prompt[1:], rows, strict=False)]
+            choice["prompt_logprobs"] = [None, *entries]
         return {"choices": [choice | {"logprobs": None if asked.logprobs is None else {"token_logprobs": logprobs}}]}
+
+    def detokenize(self, body):
+        asked = Detokenizing.model_validate_json(body)
+        if (asked.model or "base") not in self.models:
+            raise Refusal(self.not_found, f"The model {asked.model} does not exist")
+        return {"prompt": self.words.decode(asked.tokens)}
 
     def generate(self, body):
         asked = Generation.model_validate_json(body)

@@ -17,7 +17,7 @@ from .outcome import deliver, deliver_with_progress
 from .tables import print_result, print_table
 
 ROLE_STYLES = {"assistant": "bold green", "user": "bold blue"}
-COLUMNS = ("reward", "val/reward", "loss", "kl", "entropy", "groups_with_signal")
+COLUMNS = ("reward", "val/reward", "loss", "kl", "distill/kl", "entropy", "groups_with_signal")
 FAULTS = ("errors", "unscored", "val/errors", "val/unscored")
 MOST_STEPS = 20
 

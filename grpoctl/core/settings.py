@@ -206,7 +206,7 @@ class GrpoSettings(Section):
     )
     num_iterations: Width = about(1, "Passes over each step's episodes.")
     mini_batches: Width = about(1, "Updates in each pass, each on a share of the groups.")
-    beta: NonNegative | None = about(None, "Weight of the KL penalty. Unset: 0.04 from an adapter, else 0.")
+    beta: NonNegative | None = about(None, "Weight of the KL penalty. Unset: 0.04 from an adapter, unless distilling.")
     use_bias_correction_kl: bool = about(True, "Weight the KL estimate by the ratio, so that its gradient is unbiased.")
     beta_final: NonNegative | None = about(None, "Beta moves linearly to this by the last step.")
     mask_truncated_completions: bool = about(False, "No loss from episodes that ran out of tokens, turns or time.")
@@ -225,6 +225,17 @@ class TeacherSettings(Section):
     policy: str | None = about(None, "Plays one member of each group: expert, FILE.py:FUNCTION or openai:MODEL.")
     weight: Positive = about(1.0, "Multiplies the loss on the teacher's tokens.")
     steps: Count | None = about(None, "The teacher plays in this many first steps. Unset: in all.")
+
+
+class DistillSettings(Section):
+    source: Text | None = about(None, "Scores the policy's own tokens: a REF, a model, or a vLLM server's URL.")
+    weight: Annotated[float, Field(ge=0, le=1)] = about(1.0, "Its share of the loss. The reward has the rest.")
+    server: Text | None = about(None, "The URL of a vLLM server, one of whose models `source` then names.")
+
+    @property
+    def share(self) -> float:
+        """`weight`, or 0 in a run that does not distil."""
+        return self.weight if self.source else 0.0
 
 
 class TrainSettings(Section):
@@ -302,6 +313,7 @@ class Settings(Section):
     grpo: GrpoSettings = Field(default_factory=GrpoSettings)
     curriculum: CurriculumSettings = Field(default_factory=CurriculumSettings)
     teacher: TeacherSettings = Field(default_factory=TeacherSettings)
+    distill: DistillSettings = Field(default_factory=DistillSettings)
     train: TrainSettings = Field(default_factory=TrainSettings)
     warm_start: WarmStartSettings = Field(default_factory=WarmStartSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)

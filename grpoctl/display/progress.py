@@ -76,6 +76,7 @@ def _step(metrics: Mapping[str, float]) -> str:
     formats = {
         "reward": "reward {:.3f}",
         "kl": "KL {:.4f}",
+        "distill/kl": "distill KL {:.4f}",
         "groups_with_signal": f"signal {{:.0f}}/{metrics.get('groups', 0):.0f}",
         "tokens_per_second": "{:.0f} tokens/s",
     }

@@ -51,6 +51,14 @@ def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
     return log_ratio.expm1() - log_ratio
 
 
+def distillation_loss(logprobs: Tensor, old: Tensor, scores: Tensor) -> Tensor:
+    """KL(policy || source) at each position, from the sampled token alone (on-policy distillation).
+
+    `scores` are the source's log-probs. Over tokens drawn from `old`, its mean and its gradient's are the full KL's.
+    """
+    return ratio(logprobs - old) * (logprobs.detach() - scores)
+
+
 def token_weights(lengths: Sequence[int], loss_type: str, max_length: int, mini_batches: int) -> list[float]:
     """What a token of each of a step's episodes counts for in its update. A masked episode has length 0.
 

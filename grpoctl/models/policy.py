@@ -27,6 +27,7 @@ class Policy:
 
     `start` is a folder with an adapter or with all weights. `lora` says what trains; None is for playing only.
     With `shards` above 1, each of that many processes holds a shard of the layers, and all must act together.
+    `loaded` is the base's model, if it is in memory already.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Policy:
         lora: LoraSettings | None = None,
         seed: int = 0,
         shards: int = 1,
+        loaded: Any = None,
     ) -> None:
         self.base, self._own_template = base, bool(settings.chat_template)
         adapter = start if start and (start / "adapter_config.json").exists() else None
@@ -44,7 +46,7 @@ class Policy:
             _warn_of_other_template(base, adapter / TEMPLATE_FILE)
         train_all = lora is not None and not lora.enabled
         loading = settings.model_copy(update={"device": "cpu"}) if shards > 1 else settings
-        model = load_weights(base, loading, None if adapter else start, train_all)
+        model = load_weights(base, loading, None if adapter else start, train_all) if loaded is None else loaded
         torch.manual_seed(seed)
         self.peft: Any = None
         if train_all:

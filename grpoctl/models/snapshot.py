@@ -15,10 +15,8 @@ PROBE = ([1, 2, 3, 4], [1, 2, 3])
 def snapshot(policy: Policy) -> Policy:
     """Copy what trains, and every module with its switches. The frozen weights are shared, and take no more memory."""
     # FlexAttention may be compiled again in any pass, and torch.fx then patches the modules of every thread.
-    model, policy.network.flex_from = policy.network.model, None
-    frozen = [weight for weight in model.parameters() if not weight.requires_grad]
-    scales = [getattr(weight, "quant_state", None) for weight in frozen]
-    memo: dict[int, Any] = {id(part): part for part in [*frozen, *scales, *model.buffers()]}
+    policy.network.flex_from = None
+    memo = frozen_parts(policy.network.model)
     for weight in policy.trainable.values():
         # A Parameter's own deep copy would part it from the views of it that fused layers hold.
         memo[id(weight)] = nn.Parameter(copy.deepcopy(weight.detach(), memo), requires_grad=False)
@@ -27,6 +25,13 @@ def snapshot(policy: Policy) -> Policy:
     _prove_apart(copied)
     catch_up(copied, policy)
     return copied
+
+
+def frozen_parts(model: Any) -> dict[int, Any]:
+    """A memo for `copy.deepcopy`, with which a copy of the model shares all that does not train."""
+    frozen = [weight for weight in model.parameters() if not weight.requires_grad]
+    scales = [getattr(weight, "quant_state", None) for weight in frozen]
+    return {id(part): part for part in [*frozen, *scales, *model.buffers()]}
 
 
 def catch_up(copied: Policy, policy: Policy) -> None:

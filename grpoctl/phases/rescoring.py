@@ -40,7 +40,7 @@ def rescore_settings(source: Run, asked: Mapping[str, Any]) -> Settings:
     given = flatten(asked)
     if others := without(given, *GRADING, "run.report_to"):
         raise UsageError(f"rescore plays nothing, so it cannot change {min(others)}. It takes: {', '.join(GRADING)}.")
-    kept = without(flatten(source.given_settings), "teacher", "ray", "reward.shuffle", "run.report_to")
+    kept = without(flatten(source.given_settings), "teacher", "distill", "ray", "reward.shuffle", "run.report_to")
     specs = build(given).reward.functions
     if "reward.functions" in given or given.get("judge.model"):
         arguments = within(kept, *(f"reward.args.{parse_reward(spec).name}" for spec in specs))

@@ -42,8 +42,9 @@ def shipped_checkpoint(home: Home, run: Run) -> Stored | None:
 
 
 def prunable(home: Home, run: Run, keep: int) -> list[Stored]:
-    """Checkpoints and states before the last `keep`, except the best checkpoint and those that runs started from."""
-    best = best_checkpoint(home, run)
-    needed = {other.parent_step for other in all_runs(home) if other.parent == run.name} | {best and best.step}
-    old = stored_files(home, run.name, "checkpoint")[:-keep]
+    """Checkpoints and states before the last `keep`, except the best and those that runs start or distil from."""
+    best, runs = best_checkpoint(home, run), all_runs(home)
+    needed = {other.parent_step for other in runs if other.parent == run.name} | {best and best.step}
+    sources = {other.distilled_from for other in runs}
+    old = [one for one in stored_files(home, run.name, "checkpoint")[:-keep] if f"{run.name}@{one.step}" not in sources]
     return [stored for stored in old if stored.step not in needed] + stored_files(home, run.name, "state")[:-keep]

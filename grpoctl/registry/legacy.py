@@ -15,6 +15,7 @@ PHRASES = {
     "agent_code": "the agent's code",
     "policy_code": "the policy's code",
     "teacher_code": "the teacher's code",
+    "distill_source": "the model that it distils from",
     "start_adapter": "the starting adapter",
     "model_folder": "the model's folder",
     "data_file": "the data file",

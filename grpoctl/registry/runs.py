@@ -55,6 +55,12 @@ class Run:
         return str(self.provenance.get("played_as", self.kind))
 
     @property
+    def distilled_from(self) -> str | None:
+        """What `--distill-from` named, unless a server holds it. A checkpoint is RUN@STEP."""
+        distill = self.settings.get("distill", {})
+        return None if distill.get("server") else distill.get("source")
+
+    @property
     def hashes(self) -> dict[str, str]:
         """The hashes of all the inputs behind its episodes. A resume checks only those that the run reads itself."""
         return {**self.provenance.get("played_with", {}), **self.provenance["hashes"]}

@@ -20,6 +20,7 @@ MANY_FAILED = 0.1
 LONGER = 1.5
 NO_GAIN = 0.05
 WIDE_GAP = 0.05
+NEAR_SOURCE, NEARER = 0.05, 0.9
 
 LIMITS = {
     "max_tokens": ("tokens", "rollout.max_new_tokens"),
@@ -44,6 +45,7 @@ def diagnose(run: Symptoms) -> list[Finding]:
         sampler_out_of_step,
         collapse,
         no_signal,
+        no_nearer_to_the_source,
         cut_off_episodes,
         collapsing_entropy,
         rising_kl,
@@ -69,7 +71,7 @@ def collapse(run: Symptoms) -> Finding | None:
 
 
 def no_signal(run: Symptoms) -> Finding | None:
-    if run.kind == "train" and not run.warming_up:
+    if run.kind == "train" and not run.warming_up and run.distill_share < 1:
         early, _, recent = windows(run.steps)
         useful, groups = _groups_in_steps(run, recent)
         if run.solved and _groups_in_steps(run, early)[0]:
@@ -80,7 +82,10 @@ def no_signal(run: Symptoms) -> Finding | None:
         return None
     if groups < FEWEST_GROUPS or useful > LITTLE_SIGNAL * groups:
         return None
-    evidence = f"{useful} of {groups} groups {_where(run)} have rewards that differ. A group that ties teaches nothing."
+    ties = (
+        "Only distillation teaches where a group ties." if run.distill_share else "A group that ties teaches nothing."
+    )
+    evidence = f"{useful} of {groups} groups {_where(run)} have rewards that differ. {ties}"
     if run.solved:
         return Finding("no signal", evidence, "The tasks are too easy. Use harder ones: data.path or env.args.")
     cure = (
@@ -90,8 +95,20 @@ def no_signal(run: Symptoms) -> Finding | None:
     return Finding("no signal", evidence, cure)
 
 
+def no_nearer_to_the_source(run: Symptoms) -> Finding | None:
+    kl = run.trend("distill/kl")
+    if not kl or run.solved or kl.recent < max(NEAR_SOURCE, NEARER * kl.early):
+        return None
+    return Finding(
+        "no nearer to the source",
+        f"KL from the model of --distill-from went from {kl.early:.2g} to {kl.recent:.2g} a token.",
+        f"{'Lower' if kl.recent > kl.early / NEARER else 'Raise'} {_now(run, 'train.learning_rate')}, or raise "
+        f"{_now(run, 'distill.weight' if run.distill_share < 1 else 'train.groups_per_step')}.",
+    )
+
+
 def collapsing_entropy(run: Symptoms) -> Finding | None:
-    entropy = run.trend("entropy")
+    entropy = run.trend("entropy") if run.distill_share < 1 else None  # Else it is the source's to decide.
     if not entropy or run.solved or entropy.recent >= min(LOW_ENTROPY, entropy.early / 4):
         return None
     return Finding(
@@ -144,11 +161,13 @@ def failed_episodes(run: Symptoms) -> Finding | None:
 
 def unscored_episodes(run: Symptoms) -> Finding | None:
     count = sum(episode.unscored for episode in run.recent)
-    if not count or count < MANY_FAILED * len(run.recent):
+    rewardless = run.distill_share == 1 and not (run.setting("reward.functions") or run.setting("judge.model"))
+    if rewardless or not count or count < MANY_FAILED * len(run.recent):
         return None
+    fate = "learn only by distillation" if run.distill_share else "are not trained on"
     return Finding(
         "unscored episodes",
-        f"{_count(run, count)} got None from every reward function. They are in no mean, and are not trained on.",
+        f"{_count(run, count)} got None from every reward function. They are in no mean, and {fate}.",
         "Have reward.functions return 0 for a wrong answer, and None only for a task that they do not apply to.",
     )
 

@@ -19,6 +19,7 @@ Metrics = Mapping[str, Series]
 PANELS = {
     "loss": "Loss",
     "kl": "KL from the starting policy",
+    "distill/kl": "KL from the distillation source",
     "entropy": "Entropy",
     "grad_norm": "Gradient norm",
     "reply_tokens": "Reply tokens",

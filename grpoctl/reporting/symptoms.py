@@ -69,6 +69,10 @@ class Symptoms:
         return self.kind == "train" and self.live and len(self.steps) < TREND_STEPS
 
     @property
+    def distill_share(self) -> float:
+        return float(self.setting("distill.weight")) if self.setting("distill.source") else 0.0
+
+    @property
     def reward_range(self) -> tuple[float, float]:
         rewards = [episode.reward for episode in (*self.early, *self.recent) if episode.reward is not None]
         return min(rewards, default=0.0), max(rewards, default=0.0)

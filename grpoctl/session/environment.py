@@ -49,7 +49,7 @@ class Environment:
         self.env_class = env_with_tools(settings.env.name, settings.env.has_tools)
         self.rewards, self.judge = rewards, judge
         self._name, self._system = settings.env.name, settings.rollout.system
-        self._command = settings.env.agent_command
+        self._command, self._distills_alone = settings.env.agent_command, settings.distill.share == 1
         self._tasks: dict[Split, list[Task]] = {}
         self._data, self._retries = settings.data, settings.rollout.retries
         self.originals: dict[str, str] = {}  # The id that the environment gave each task, which repeats share.
@@ -59,11 +59,17 @@ class Environment:
         )
         self.make_env: Callable[[], Env] | Agent = self._make_here
 
+    @property
+    def rewardless(self) -> bool:
+        """Whether nothing gives its episodes a reward. Only a run that distils alone can do without."""
+        return not (self.rewards or self.judge or (self.env_class.rewarded and not self._command))
+
     def require_reward(self) -> None:
-        if self._command and not (self.rewards or self.judge):
+        if self._distills_alone or not self.rewardless:
+            return
+        if self._command:
             raise UsageError("A command's last line is a completion, not a reward. Add --reward to grade it.")
-        if not (self.env_class.rewarded or self.rewards or self.judge):
-            raise UsageError(f"{self._name} has no reward of its own. Add --reward NAME or --reward FILE.py:FUNCTION.")
+        raise UsageError(f"{self._name} has no reward of its own. Add --reward NAME or --reward FILE.py:FUNCTION.")
 
     def grading(self, max_steps: int = 0, steps_per_epoch: float | None = None) -> Grading:
         return Grading(self.rewards, self._retries, max_steps, self.judge, steps_per_epoch)
@@ -162,7 +168,7 @@ def open_environment(settings: Settings, owner: str, home: Home) -> Iterator[Env
                 from ..rollout.agents.opening import open_agent  # It brings in the HTTP server.
 
                 check_agent(settings)
-                graded = bool(environment.rewards or judge)
+                graded = bool(environment.rewards or judge) or environment.rewardless  # Then a completion is no error.
                 environment.make_env = held.enter_context(open_agent(settings.env, settings.rollout, context, graded))
             elif settings.ray.address:
                 environment.make_env = held.enter_context(remote_envs(settings.ray, settings.env, context))

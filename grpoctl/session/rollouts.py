@@ -26,7 +26,7 @@ HOPELESS_AFTER = 64
 class Rollouts:
     def __init__(self, run_log: RunLog, environment: Environment, weights: Weights, held: ExitStack) -> None:
         self._run_log, self._environment, self._weights = run_log, environment, weights
-        self.successes, self._success_checked = Successes(run_log), False
+        self.successes, self._success_checked = Successes(run_log, environment.rewardless), False
         # The endpoint and the teacher are found now, so that a mistake in either shows before any weights load.
         settings, teacher = run_log.settings, run_log.settings.teacher.policy
         if script := None if run_log.run.kind == "rescore" else settings.rollout.policy or teacher:
@@ -57,7 +57,7 @@ class Rollouts:
         run_log, environment = self._run_log, self._environment
         player, settings = self._player(temperature), run_log.settings
         engine = Engine(environment.make_env, player, settings.rollout, settings.run.seed, self._teacher)
-        count = ScoreCount(run_log, stage, sum(len(group.samples) for group in groups))
+        count = ScoreCount(run_log, stage, sum(len(group.samples) for group in groups), environment.rewardless)
         grading = environment.grading(settings.train.steps, run_log.run.provenance.get("steps_per_epoch"))
         with closing(Pass(run_log.episodes, step, split, grading).run(groups, engine)) as ended:
             for group in self.successes.settled(ended):
@@ -82,16 +82,17 @@ class Rollouts:
 
 
 class ScoreCount:
-    """Reports a stage's progress, and fails the run if it has met errors and no score."""
+    """Reports a stage's progress, and fails the run on errors with no score (if `rewardless`, with nothing else)."""
 
-    def __init__(self, run_log: RunLog, stage: str, total: int) -> None:
-        self._run_log, self._stage, self._total = run_log, stage, total
+    def __init__(self, run_log: RunLog, stage: str, total: int, rewardless: bool = False) -> None:
+        self._run_log, self._stage, self._total, self._rewardless = run_log, stage, total, rewardless
         self.done, self._scored, self._failure = 0, False, ""
         run_log.report(stage, 0, total)
 
     def add(self, group: Sequence[Episode], with_teacher: bool) -> None:
         self.done += len(group)
         self._scored |= any(e.reward is not None and (with_teacher or not e.teacher) for e in group)
+        self._scored |= self._rewardless and any(episode.unscored for episode in group)
         self._failure = next((episode.error for episode in group if episode.error), self._failure)
         self._run_log.report(self._stage, self.done, self._total)
 

@@ -20,14 +20,14 @@ class Successes:
     that has happened, and says nothing in a run that release 0.1.0 began, which keeps the rules of that release.
     """
 
-    def __init__(self, run_log: RunLog) -> None:
+    def __init__(self, run_log: RunLog, rewardless: bool = False) -> None:
         self._run_log, self._home, self._run, settings = run_log, run_log.home, run_log.name, run_log.settings
         self._rule = Threshold.parse(settings.reward.success) if settings.reward.success else None
         self._specs = paying(settings.reward)
         self._picks_checkpoint = settings.checkpoint.metric_for_best_model == "success"
         self._legacy = NOTE not in run_log.run.provenance and run_log.episodes.count() > 0
         self.withdrawn: bool = run_log.run.provenance.get(NOTE, False)
-        self.defined = False
+        self.defined, self.rewardless = False, rewardless
         self._said: set[str] = set()
         if not self._legacy:
             run_log.note(**{NOTE: self.withdrawn})
@@ -41,7 +41,8 @@ class Successes:
                 store_successes(self._home, self._run, group)
             self.defined |= any(episode.success is not None for episode in group)
             parts.update(name for e in group if e.reward is not None for name in ("reward", *e.parts))
-            self._warn_of_none(group)
+            if not self.rewardless:
+                self._warn_of_none(group)
             yield group
         if parts and not self.defined:
             self._explain(", ".join(sorted(parts)))
@@ -74,6 +75,7 @@ class Successes:
 
     def _warn_of_none(self, group: Sequence[Episode]) -> None:
         cure = "If None stands for a wrong answer, return 0."
+        fate = "learn only by distillation" if self._run_log.settings.distill.share else "are not trained on"
         if ran_out := next((episode for episode in group if episode.unscored and RAN_OUT in episode.info), None):
             self._once(
                 RAN_OUT,
@@ -84,7 +86,7 @@ class Successes:
             self._once(
                 "unscored",
                 f"An episode of task {unscored.task.id} is unscored: every reward function returned None. "
-                f"Such episodes are in no mean, and are not trained on. {cure}",
+                f"Such episodes are in no mean, and {fate}. {cure}",
             )
         for spec in self._specs:
             if len({spec.name in episode.parts for episode in group if episode.reward is not None}) > 1:

@@ -15,6 +15,7 @@ from .settings.sampling import local_sampler, server_sampler
 from .tokens import base_of
 
 if TYPE_CHECKING:
+    from ..learning.scoring import Scorer
     from ..models.base import Base
     from ..models.policy import Policy
     from ..rollout.chat import Chat
@@ -34,6 +35,7 @@ class Weights:
     """`start` is the policy that the run starts from. Servers live as long as `held`."""
 
     replica: "Replica"  # From the first `load`.
+    scorer: "Scorer | None" = None  # The model of --distill-from, while the policy trains.
 
     def __init__(self, run_log: RunLog, start: Reference, held: ExitStack) -> None:
         self._run_log, self.start, self._held = run_log, start, held
@@ -55,7 +57,7 @@ class Weights:
             )
         run_log.pin("tokenizer", base.tokenizer.get_vocab())
         run_log.amend({"model.revision": base.revision})
-        self._chat, self._added_tokens = open_chat(base, settings.rollout), base.added_tokens
+        self._chat, self._base = open_chat(base, settings.rollout), base
         return self._chat
 
     def load(self, folder: Path | None, trainable: bool = False) -> "Policy":
@@ -64,9 +66,15 @@ class Weights:
         from .replica import replica_for  # It brings in torch.
 
         self._run_log.report("Loading", 0, 1)
+        open_scorer = None
+        if trainable and self._run_log.settings.distill.share:
+            from .scorers import checked_scorer
+
+            open_scorer = checked_scorer(self._run_log, self._base, self.start, self._held)
         self.replica = self.replica if self._policy else replica_for(self._run_log.run.kind)
-        self._policy = None  # So that the old weights are freed first.
-        self._policy = self.replica.load(self._run_log.settings, folder, trainable, self._added_tokens)
+        self._policy = self.scorer = None  # So that the old weights are freed first.
+        self._policy = self.replica.load(self._run_log.settings, folder, trainable, self._base.added_tokens)
+        self.scorer = open_scorer(self._policy) if open_scorer else None
         self._run_log.report("Loading", 1, 1)
         return self._policy
 
@@ -98,7 +106,7 @@ class Weights:
         self._loaded()  # Its failures are not the server's.
         cause = "vLLM cannot load an adapter's added tokens."
         try:
-            if not self._added_tokens:
+            if not self._base.added_tokens:
                 self._open_servers()
                 return True
         except (RunError, UsageError) as error:

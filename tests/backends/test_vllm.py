@@ -9,6 +9,8 @@ import psutil
 import pytest
 
 import grpoctl
+from grpoctl.core.settings import ModelSettings, SamplerSettings
+from grpoctl.rollout.samplers.vllm_process import arguments, running_vllm
 
 pytestmark = pytest.mark.skipif("VLLM_COMMAND" not in os.environ, reason="needs a vLLM server: make test-backends")
 VLLM = {"sampler.kind": "vllm", "sampler.command": os.environ.get("VLLM_COMMAND"), "rollout.max_context": 1024}
@@ -73,6 +75,23 @@ def test_a_prefill_stop_strings_and_min_p_give_what_they_give_locally(home):
     print(served)
     assert served == grpoctl.sql(query.format("local")) and any(row["outcome"] == "finished" for row in served)
     assert all(row["reply"].startswith("Here:") and "," not in row["reply"] for row in served)
+
+
+def test_a_served_model_scores_the_policys_tokens_as_it_does_locally(cli, letters, tiny_models, tmp_path):
+    source, sampler = (
+        tiny_models(hidden_size=256, max_position_embeddings=256),
+        SamplerSettings(command=VLLM["sampler.command"]),
+    )
+    options = ["train", *letters, "--steps", 3, "--num-generations", 3, "--holdout", 0, "--learning-rate", 1e-3]
+    words = arguments(sampler, ModelSettings(name=source, dtype="fp32", device="cpu"), 128, 0, 1.0)
+    with running_vllm(sampler, words, tmp_path / "vllm.log") as server:
+        assert "rollout.max_context=127" in cli(*options, "--distill-from", server.url, status=2).output
+        options += ["--set", "rollout.max_context=127"]
+        cli(*options, "--distill-from", server.url, "--name", "served")
+    cli(*options, "--distill-from", source, "--name", "local")
+    served, local = (dict(grpoctl.show(run)["metrics"]["distill/kl"]) for run in ("served", "local"))
+    print("KL:", served, local)
+    assert served == pytest.approx(local, abs=1e-3) and min(local.values()) > 0.1
 
 
 def test_the_server_takes_the_context_that_fits_and_longer_ones_are_sampled_whole(cli, letters, write, tiny_models):

@@ -1,10 +1,11 @@
-"""GRPO and its variants: favour the episodes that beat their group."""
+"""GRPO and its variants: favour the episodes that beat their group, and with distillation another model's tokens."""
 
 import statistics
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from .. import losses
 from ..advantages import advantages
 from ..batches import Example
 from ..learner import Advantages, Learner, Objective, Plan, Results
+from ..scoring import Scores
 
 LAG_CAP = 2.0
 NOTHING_FINISHED = (
@@ -29,21 +31,25 @@ class GrpoData:
     """A step's graded groups, the same in every process.
 
     `off_policy`: other weights than these played them. `lagged`: these did, before their latest step.
+    `distill` is distillation's share of the loss, and `scores` are the log-probs that its source gives.
     """
 
     groups: Sequence[Sequence[Episode]]
     beta: float = 0.0
     off_policy: bool = False
     lagged: bool = False
+    distill: float = 0.0
+    scores: Scores = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
 class Sample(Example):
-    """An episode, with the sampler's log-probs of its tokens. One that is masked has no rows."""
+    """An episode, with the sampler's log-probs of its tokens and any `scores`. One that is masked has no rows."""
 
     sampled: Tensor
     advantage: float
     teacher: bool
+    scores: Tensor | None = None
 
 
 class Grpo(Objective[GrpoData]):
@@ -56,7 +62,7 @@ class Grpo(Objective[GrpoData]):
     def plan(self, data: GrpoData, learner: Learner[GrpoData]) -> Plan[Sample]:
         batch = GrpoBatch(self, data, learner)
         mini_batches = batch.mini_batches * self.settings.num_iterations
-        return Plan(mini_batches, batch.loss, batch.metrics, batch.advantages, lambda sample: sample.advantage)
+        return Plan(mini_batches, batch.loss, batch.metrics, batch.advantages, _merit)
 
 
 class GrpoBatch:
@@ -68,7 +74,7 @@ class GrpoBatch:
         # By optimiser step and sample, so that a pass which is tried again replaces what it had measured.
         self._per_token: defaultdict[str, dict[tuple[int, Sample], Tensor]] = defaultdict(dict)
         self._first_steps: dict[Sample, int] = {}  # Of those whose `old` comes from an update's own pass.
-        self.samples, self.advantages = _samples(data.groups, self._settings, learner.policy.network.device)
+        self.samples, self.advantages = _samples(data, self._settings, learner.policy.network.device)
         self._groups = len({sample.group for sample in self.samples})
         count, lengths = min(self._settings.mini_batches, self._groups), [sample.tokens for sample in self.samples]
         weights = losses.token_weights(lengths, self._settings.loss_type, objective.max_length, count)
@@ -85,17 +91,18 @@ class GrpoBatch:
             self.old = learner.logprobs([sample for part in with_ratios[1:] for sample in part])
 
     def needed(self, samples: Sequence[Sample]) -> list[Sample]:
-        """Those that have a gradient. Without a KL term, an advantage of 0 gives exactly none."""
-        return [s for s in samples if s.tokens and (s.advantage > 0 if s.teacher else s.advantage or self._data.beta)]
+        """Those that have a gradient. Without a KL term or distillation, an advantage of 0 gives exactly none."""
+        always = self._data.beta or self._data.distill
+        return [s for s in samples if s.tokens and (s.advantage > 0 if s.teacher else s.advantage or always)]
 
     def loss(self, sample: Sample, logprobs: Tensor) -> Tensor:
         return self._token_losses(sample, logprobs).sum() * self._weights[sample]
 
     def _token_losses(self, sample: Sample, logprobs: Tensor) -> Tensor:
-        step = self._optimiser.steps
+        step, distill = self._optimiser.steps, self._data.distill
         if sample.teacher:
             self._per_token["teacher/loss"][step, sample] = -logprobs.detach()
-            return losses.teacher_loss(logprobs, sample.advantage, self._objective.teacher_weight)
+            return losses.teacher_loss(logprobs, sample.advantage, self._objective.teacher_weight * (1 - distill))
         if sample not in self.old or self._first_steps.get(sample) == step:
             self.old[sample], self._first_steps[sample] = logprobs.detach(), step
             self._per_token["lag_gap" if self._data.lagged else "sampler_gap"][step, sample] = (
@@ -104,6 +111,10 @@ class GrpoBatch:
         old = self.old[sample]
         loss, clipped = losses.policy_loss(logprobs, old, sample.advantage, self._settings)
         self._per_token["clipped"][step, sample] = clipped
+        if sample.scores is not None:
+            divergence = losses.distillation_loss(logprobs, old, sample.scores)
+            self._per_token["distill/kl"][step, sample] = divergence.detach()
+            loss = (1 - distill) * loss + distill * divergence
         if cap := self._settings.importance_sampling_cap or (self._data.lagged and LAG_CAP):
             loss = loss * losses.sampler_correction(old, sample.sampled, cap)
         if self._data.beta:
@@ -134,22 +145,35 @@ class GrpoBatch:
         }
 
 
-def _samples(
-    groups: Sequence[Sequence[Episode]], settings: GrpoSettings, device: torch.device
-) -> tuple[list[Sample], Advantages]:
-    """Give each episode its advantage. Those with no reward are left out, as are groups with under two rewards."""
+def _merit(sample: Sample) -> float:
+    """Distillation may rightly make a group's best episode much less likely, so the guard does not watch over it."""
+    return sample.advantage if sample.scores is None else 0.0
+
+
+def _samples(data: GrpoData, settings: GrpoSettings, device: torch.device) -> tuple[list[Sample], Advantages]:
+    """Make a sample of each episode that has an advantage, or scores to distil."""
+    by_episode = _advantages(data.groups, settings) if data.distill < 1 else {}
+    known = by_episode.keys() | data.scores.keys()
+    groups = [[episode for episode in group if (episode.group, episode.sample) in known] for group in data.groups]
+    samples = []
+    for index, group in enumerate(filter(None, groups)):
+        for episode in group:
+            key = episode.group, episode.sample
+            masked = settings.mask_truncated_completions and episode.outcome != "finished"
+            rows = [] if masked else [*episode.contexts()]
+            sampled = send([logprob for turn in episode.turns for logprob in turn.logprobs], device)
+            scores = send(data.scores[key], device) if key in data.scores else None
+            samples.append(Sample(index, rows, sampled, by_episode.get(key, 0.0), episode.teacher, scores))
+    return samples, by_episode
+
+
+def _advantages(groups: Sequence[Sequence[Episode]], settings: GrpoSettings) -> Advantages:
+    """Episodes with no reward have none, nor have those of a group with under two rewards."""
     scored = [[episode for episode in group if episode.reward is not None] for group in groups]
     scored = [group for group in scored if len(group) > 1]
     rewards = [[episode.reward or 0.0 for episode in group] for group in scored]
     values = advantages(rewards, settings.advantage, settings.scale_rewards)
-    samples, by_episode = [], {}
-    for index, group in enumerate(scored):
-        for episode, advantage in zip(group, values[index], strict=True):
-            masked = settings.mask_truncated_completions and episode.outcome != "finished"
-            sampled = send([logprob for turn in episode.turns for logprob in turn.logprobs], device)
-            samples.append(Sample(index, [] if masked else [*episode.contexts()], sampled, advantage, episode.teacher))
-            by_episode[episode.group, episode.sample] = advantage
-    return samples, by_episode
+    return dict(zip(((e.group, e.sample) for group in scored for e in group), chain(*values), strict=True))
 
 
 def _mean(sums: Sequence[tuple[float, int]]) -> float:

@@ -12,7 +12,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .packed import Stack, can_pack
+from .packed import can_pack, stack_of
 
 
 class Lora(NamedTuple):
@@ -29,7 +29,7 @@ class FusedLinear:
 
     def __init__(self, layers: Sequence[Any], packing: bool) -> None:
         self.layers = layers
-        self.stack = Stack([getattr(layer, "base_layer", layer) for layer in layers], packing)
+        self.stack = stack_of([getattr(layer, "base_layer", layer) for layer in layers], packing)
         self.loras: list[Lora] = []
         self._factors: list[Tensor] = []
         self._dropouts: list[nn.Dropout] = []

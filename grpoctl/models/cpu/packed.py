@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -76,6 +77,14 @@ class Stack:
         for part, weight in zip(parts[1:], self._weights[1:], strict=True):
             total.addmm_(part, weight)
         return total
+
+
+_stacks: WeakValueDictionary[tuple[int, ...], Stack] = WeakValueDictionary()
+
+
+def stack_of(layers: Sequence[nn.Linear], packing: bool) -> Stack:
+    """The one stack of these weights, so that two adapters on one base also share its packed copy."""
+    return _stacks.setdefault(tuple(id(layer.weight) for layer in layers), Stack(layers, packing))
 
 
 def can_pack() -> bool:

@@ -140,7 +140,15 @@ def _about_run(home: Home, run: Run, step: int | None) -> dict[str, Any]:
 
 def _ancestor(run: Run) -> dict[str, Any]:
     settings = public_settings(run)
-    return {"name": run.name, "kind": run.kind, "env": settings["env.name"], "start": settings["model.adapter"]}
+    source = settings.get("distill.source")
+    return {
+        "name": run.name,
+        "kind": run.kind,
+        "env": settings["env.name"],
+        "start": settings["model.adapter"],
+        "distilled_from": source,
+        "distill_share": settings["distill.weight"] if source else 0,
+    }
 
 
 def _notable(run: Run) -> Layer:

@@ -23,7 +23,7 @@ PUBLIC_TEXT = (
     *("warm_start.data", "warm_start.prompt", "warm_start.answer", "rollout.policy", "teacher.policy"),
     *("rollout.system", "rollout.prefill", "rollout.stop", "rollout.chat_template_kwargs"),
     *("rollout.split", "rollout.seeds", "rollout.task_ids", "run.report_to", "checkpoint.metric_for_best_model"),
-    *("env.tools", "reward.functions", "reward.success", "judge.model", "judge.columns"),
+    *("env.tools", "reward.functions", "reward.success", "judge.model", "judge.columns", "distill.source"),
 )
 LONGEST_NUMBER = 10**6  # A longer one may be an account's.
 WORD = re.compile(r"[a-z_]{1,20}")

@@ -14,14 +14,15 @@ from ...learning import schedules
 from ...learning.advantages import group_has_signal
 from ...learning.curriculum import Curriculum
 from ...learning.objectives.grpo import Grpo, GrpoData
+from ...learning.scoring import score
 from ...registry.grades import count_unscored
 from ...registry.metrics import read_metrics
-from ...rollout.chat import Chat
 from ...session.data.warm_start_tokens import with_tokens
 from ...session.run_log import RunLog
 from ...session.session import Result, Session
 from ...session.states import Position
 from ...session.successes import Successes
+from ...session.weights import Weights
 from ..inspection.diagnosing import findings
 from .checkpoints import Checkpoints
 from .final_test import final_test
@@ -47,10 +48,12 @@ def run_training(session: Session) -> Result:
     stored, by_another_policy = stored_groups(run_log, splits.train)
     curriculum = Curriculum(splits.train, settings.curriculum, settings.run.seed)
     groups = StoredGroups(run_log, successes, stored, by_another_policy, FreshGroups(settings, curriculum, rollouts))
-    batches = GrpoBatches(run_log, groups, curriculum, successes, weights.load_chat())
+    batches = GrpoBatches(run_log, groups, curriculum, successes, weights)
     source = StepAhead(batches, weights) if settings.train.lag else batches
     objective = Grpo(settings.grpo, settings.rollout, settings.teacher)
-    stopping = Stopping(settings.grpo.patience, successes)
+    stopping = None if settings.distill.share else Stopping(settings.grpo.patience, successes)  # Ties do not end it.
+    if settings.distill.share == 1 and not environment.rewardless:
+        log.info("Only distillation trains, and the reward evaluates. To train on both: --set distill.weight=0.5")
     at = train(run_log, objective, source, Checkpoints(run_log, weights, rollouts, splits.val), stopping)
     tested = final_test(run_log, weights, rollouts, splits.test)
     return {"steps": at.step, "ended": _ending(run_log, at, successes.defined), **tested}
@@ -64,7 +67,7 @@ class GrpoBatches(Source):
     source: GroupSource
     curriculum: Curriculum
     successes: Successes
-    chat: Chat
+    weights: Weights
 
     def batch(self, at: Position, before: Mapping[str, float] | None = None) -> Batch:
         """`before` has the metrics of the previous step's batch, if that step is still training."""
@@ -90,14 +93,20 @@ class GrpoBatches(Source):
         }
         scored = _shuffled(kept, derive_seed(settings.run.seed, "update", at.step)) if settings.reward.shuffle else kept
         data = GrpoData([list(map(self._tokenised, group)) for group in scored], beta, off_policy)
+        if self.weights.scorer:
+            began, scores = time.perf_counter(), score(self.weights.scorer, kept)
+            data = replace(data, distill=settings.distill.share, scores=scores)
+            metrics["distill/seconds"] = time.perf_counter() - began
+        if self.successes.rewardless:  # Having no reward is then no fault.
+            del metrics["unscored"]
         return Batch(data, metrics, kept, sum(episode.reply_tokens for group in played for episode in group))
 
     def _tokenised(self, episode: Episode) -> Episode:
         """Turn a teacher's text into the tokens that the policy would have seen and sampled."""
         if not episode.teacher or episode.reward is None:
             return episode
-        episode = with_tokens(episode, self.chat)
-        if all(len(ids) <= self.chat.max_context for ids, _ in episode.contexts()):
+        episode = with_tokens(episode, chat := self.weights.load_chat())
+        if all(len(ids) <= chat.max_context for ids, _ in episode.contexts()):
             return episode
         log.warning("A teacher's episode is too long for the policy's context, so it counts only in the baseline.")
         return replace(episode, turns=())
@@ -108,7 +117,8 @@ def _shuffled(groups: Groups, seed: int) -> Groups:
     scored = [[episode for episode in group if episode.reward is not None] for group in groups]
     return [
         [replace(e, reward=other.reward) for e, other in zip(group, stream.sample(group, len(group)), strict=True)]
-        for group in scored
+        + [episode for episode in whole if episode.reward is None]
+        for group, whole in zip(scored, groups, strict=True)
     ]
 
 
@@ -137,7 +147,7 @@ def _ending(run_log: RunLog, at: Position, success_defined: bool) -> str:
 
 def _cure_for_ties(unscored: int, success_defined: bool) -> str:
     cure = (
-        "Give partial credit, raise --temperature or --num-generations, add a --teacher, "
+        "Give partial credit, raise --temperature or --num-generations, add a --teacher or --distill-from, "
         "or warm-start with `grpoctl sft`."
     )
     if unscored:

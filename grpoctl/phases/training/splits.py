@@ -31,6 +31,12 @@ def training_splits(run_log: RunLog, environment: Environment, rollouts: Rollout
     held_out = _apart(environment, "val", tasks("val"), "test"), tasks("test")
     if not (train := _apart(environment, "train", _apart(environment, "train", train, "test"), "val")):
         raise UsageError(f"Every train task is also in val or test, so they are not held out. {CURE}")
+    if environment.rewardless:
+        log.warning(
+            "With no reward, nothing is validated or tested, and the last checkpoint ships. "
+            f"The held-out tasks stay unseen, for: grpoctl eval {run_log.name} --reward NAME"
+        )
+        return Splits(train, [], [])
     val = rollouts.playable("val", _unseen(run_log, environment, "val", held_out[0])[: settings.eval.val_tasks])
     test = rollouts.playable("test", _unseen(run_log, environment, "test", held_out[1])[: settings.eval.test_tasks])
     if not test and settings.data.holdout:
@@ -52,5 +58,6 @@ def _apart(environment: Environment, split: Split, tasks: list[Task], other: Spl
 
 def _unseen(run_log: RunLog, environment: Environment, split: Split, tasks: list[Task]) -> list[Task]:
     if seen := seen_at_start(run_log, environment, tasks):
-        log.warning(f"Leaving out {len(seen)} of the {len(tasks)} {split} tasks: the starting policy trained on them.")
+        who = "the starting policy" + (" or the run of --distill-from" if run_log.run.distilled_from else "")
+        log.warning(f"Leaving out {len(seen)} of the {len(tasks)} {split} tasks: {who} trained on them.")
     return [task for task in tasks if task.id not in seen]

@@ -5,7 +5,7 @@ import warnings
 from ...core.errors import UsageError
 from ...core.layers import parse
 from ...core.progress import log
-from ...core.settings import GrpoSettings, LoraSettings, Settings
+from ...core.settings import DistillSettings, GrpoSettings, LoraSettings, Settings
 from ...rollout.samplers.vllm_process import sleeps
 from ...session.origins.references import Reference
 
@@ -71,9 +71,11 @@ def _warn_of_unused_shape(lora: LoraSettings, start: Reference, rank: int | None
 
 def check_grpo(settings: Settings) -> None:
     grpo = settings.grpo
-    if settings.rollout.num_generations < 2:
+    _check_distillation(settings)
+    if settings.rollout.num_generations < 2 and settings.distill.share < 1:
         raise UsageError(
             "GRPO compares the episodes of a task with each other, so --num-generations must be 2 or more."
+            + (" To distil alone: --set distill.weight=1" if settings.distill.source else "")
         )
     if not settings.rollout.temperature or settings.rollout.top_k == 1:
         raise UsageError(
@@ -95,6 +97,29 @@ def check_grpo(settings: Settings) -> None:
             "Clipping acts with grpo.num_iterations or grpo.mini_batches above 1.",
             stacklevel=1,
         )
+
+
+def _check_distillation(settings: Settings) -> None:
+    distill = settings.distill
+    if not distill.source and distill != DistillSettings():
+        raise UsageError("distill.weight and distill.server need a model to distil from. Add --distill-from.")
+    if distill.source and not distill.weight:
+        warnings.warn("distill.weight is 0, so --distill-from will have no effect.", stacklevel=1)
+    for_rewards = {
+        "--teacher": settings.teacher.policy,
+        "grpo.refill_rounds": settings.grpo.refill_rounds,
+        "reward.shuffle": settings.reward.shuffle,
+    }
+    if distill.share == 1 and (idle := [name for name, value in for_rewards.items() if value]):
+        raise UsageError(
+            f"{idle[0]} acts through the reward, which has no share of the loss while distill.weight is 1. "
+            "Leave it out, or --set distill.weight=0.5"
+        )
+    if distill.share and distill.server and settings.rollout.temperature != 1:
+        raise UsageError("A server scores tokens only at temperature 1. Use --temperature 1, or a local model.")
+    samplers = {url.rstrip("/").removesuffix("/v1") for url in settings.sampler.servers}
+    if not settings.lora.enabled and (distill.server or "").rstrip("/").removesuffix("/v1") in samplers:
+        raise UsageError("The sampler's server will hold the policy's weights. Give --distill-from another server.")
 
 
 def _check_lag(settings: Settings) -> None:

@@ -17,7 +17,7 @@ ROWS = re.compile(r"\.?[0-9a-f]{16}\.jsonl(\.\d+\.partial)?")
 
 
 def gc(*, cache: bool = False, dry_run: bool = False) -> dict[str, Any]:
-    """Remove half-written files, and finished runs' checkpoints but for the best, the last and any started from."""
+    """Remove half-written files, and finished runs' checkpoints but for the best, the last and any built on."""
     removed: list[dict[str, Any]] = []
     live = []
     with open_home() as home, ExitStack() as held:

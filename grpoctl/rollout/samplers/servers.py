@@ -5,9 +5,10 @@ import json
 import math
 import os
 import threading
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -56,7 +57,7 @@ class Server:
 
     def generate(self, request: Request, adapter: str | None) -> Future[Reply]:
         """Ask for a reply. Cancelling the future hangs up, upon which the server stops working on it."""
-        return self._start(self._reply(request, adapter))
+        return self._start(_retried(partial(self._checked, request, adapter)))
 
     def _start(self, work: Coroutine[None, None, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -89,13 +90,6 @@ class Server:
         fault = f"{self.url}{path} answered {response.status}: {said:.300}"
         raise Unreachable(fault) if response.status >= 500 else RunError(f"{fault}\nSee docs/scaling.md for its flags.")
 
-    async def _reply(self, request: Request, adapter: str | None) -> Reply:
-        for _ in range(TRIES - 1):
-            with suppress(Unreachable):
-                return await self._checked(request, adapter)
-            await asyncio.sleep(PAUSE_SECONDS)
-        return await self._checked(request, adapter)
-
     async def _checked(self, request: Request, adapter: str | None) -> Reply:
         with suppress(ValueError, LookupError, TypeError):
             most = request.max_new_tokens  # A caller may lower it meanwhile.
@@ -115,6 +109,14 @@ class Server:
 
     def load_weights(self, folder: Path) -> None:
         raise NotImplementedError
+
+
+async def _retried(ask: Callable[[], Awaitable[T]]) -> T:
+    for _ in range(TRIES - 1):
+        with suppress(Unreachable):
+            return await ask()
+        await asyncio.sleep(PAUSE_SECONDS)
+    return await ask()
 
 
 def _sampling(request: Request) -> dict[str, Any]:
@@ -147,6 +149,17 @@ class Vllm(Server):
         body |= {"seed": request.seed, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
         choice = json.loads(await self._call("/v1/completions", body | _sampling(request)))["choices"][0]
         return choice["token_ids"], choice["logprobs"]["token_logprobs"]
+
+    def score(self, ids: Sequence[int], model: str) -> Future[list[float]]:
+        """Ask for the log-prob of each id but the first. They are at temperature 1, whatever the server's flags."""
+        return self._start(_retried(partial(self._score, ids, model)))
+
+    async def _score(self, ids: Sequence[int], model: str) -> list[float]:
+        body = {"model": model, "prompt": list(ids), "max_tokens": 1, "temperature": 1.0, "prompt_logprobs": 0}
+        with suppress(ValueError, LookupError, TypeError):
+            entries = json.loads(await self._call("/v1/completions", body))["choices"][0]["prompt_logprobs"]
+            return [float(entry[str(id_)]["logprob"]) for id_, entry in zip(ids[1:], entries[1:], strict=True)]
+        raise RunError(f"{self.url} did not give a prompt's log-probs. It may be too old, or another kind than vLLM.")
 
     def load_adapter(self, name: str, folder: Path) -> None:
         self.call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})

@@ -58,7 +58,7 @@ def input_hashes(settings: Settings, start: Reference) -> dict[str, str]:
         "policy_code": code_hash(settings.rollout.policy or ""),
         "teacher_code": code_hash(settings.teacher.policy or ""),
         "start_adapter": start.fingerprint(),
-        "model_folder": _weights_hash(settings.model.name),
+        "model_folder": weights_hash(settings.model.name),
         **reward_input_hashes(settings),
         "data_file": _file_hash(settings.data.path),
         "eval_data_file": _file_hash(settings.data.eval_path),
@@ -70,7 +70,7 @@ def input_hashes(settings: Settings, start: Reference) -> dict[str, str]:
 def reward_input_hashes(settings: Settings) -> dict[str, str]:
     hashes: dict[str, str | None] = {}
     for reward in map(parse_reward, settings.reward.functions):
-        hashes |= reward_hashes(reward) | {f"reward_weights:{reward.name}": _weights_hash(reward.model)}
+        hashes |= reward_hashes(reward) | {f"reward_weights:{reward.name}": weights_hash(reward.model)}
     return {name: value for name, value in hashes.items() if value}
 
 
@@ -88,7 +88,7 @@ def _agent_hash(env: EnvSettings) -> str | None:
     return content_id(scripts) if scripts else code_hash(env.agent or "")
 
 
-def _weights_hash(model: str | None) -> str | None:
+def weights_hash(model: str | None) -> str | None:
     """Hash the ends of each file of weights: other training changes those too, and reading all could take minutes."""
     if not model or not Path(model).is_dir():
         return None

@@ -1,4 +1,4 @@
-"""Which tasks a policy has trained on, in its own run or in any that it builds on."""
+"""Which tasks a policy has trained on, in its own run or in any that it builds on or distils from."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from ...core.seeds import content_id
 from ...core.task import Task
 from ...registry.episodes import EpisodeStore
 from ...registry.home import Home
-from ...registry.runs import TRAINING_KINDS, Run, lineage
+from ...registry.runs import TRAINING_KINDS, Run, find_run, lineage
 from ..environment import Environment
 from ..run_log import RunLog
 
@@ -29,14 +29,18 @@ def trained_on(home: Home, run: Run, at_start: bool = False) -> set[str]:
     for ancestor in lineage(home, run)[: -1 if at_start else None]:
         if ancestor.kind in TRAINING_KINDS:
             keys |= EpisodeStore(home, ancestor.name).task_ids("train") | set(ancestor.provenance.get("trained_on", []))
+            keys |= _known_to_source(home, ancestor)
     return keys
 
 
+def _known_to_source(home: Home, run: Run) -> set[str]:
+    source = find_run(home, run.distilled_from.partition("@")[0]) if run.distilled_from else None
+    return trained_on(home, source) if source and source.id < run.id else set()
+
+
 def seen_at_start(run_log: RunLog, environment: Environment, tasks: Sequence[Task]) -> set[str]:
-    """The ids of those tasks that the run's starting policy trained on."""
-    if not run_log.run.parent:
-        return set()
-    keys = trained_on(run_log.home, run_log.run, at_start=True)
+    """The ids of those tasks that the run's starting policy trained on, or the run that it distils from."""
+    keys = trained_on(run_log.home, run_log.run, at_start=True) | _known_to_source(run_log.home, run_log.run)
     seen = {task.id for task in tasks if task.id in keys}
     if any(key.startswith(PROMPT) for key in keys):
         pairs = zip(tasks, environment.prompts(tasks), strict=True)

@@ -18,9 +18,11 @@ from ...inputs.tools.mcp_commands import from_anywhere
 from ...inputs.tools.toolkit import env_with_tools
 from ...registry.home import Home
 from ...registry.runs import TRAINING_KINDS, Run, all_runs
+from ...rollout.endpoint import check_endpoint
 from ...rollout.grading.success import carried_over
 from ..data.layouts import to_build_on
 from ..launch import import_loader
+from ..origins.distill_source import settled_source
 from ..origins.references import Reference, resolve
 from .agents import with_agent
 from .device import default_dtype, device_for, unusable_gpu
@@ -44,11 +46,13 @@ NEVER_INHERITED = (
     "train.from_run",
     "train.allow_off_policy",
     "teacher",
+    "distill",
 )
 MACHINERY = ("sampler", "ray", "model.loader", "train.sharding")
 MOVABLE = (
     *("sampler", "ray", "train.sharding", "train.micro_batch_tokens", "train.gradient_checkpointing"),
     *("rollout.max_concurrency", "rollout.turn_timeout", "api.max_concurrency", "api.retries", "api.timeout"),
+    "distill.server",
 )
 # Giving one of these sets the others aside, where they come from a layer below.
 RIVALS = (
@@ -127,7 +131,8 @@ def configure(
     below = without(below, "train") if kind in WARM_STARTS else below  # An environment's rate and length are GRPO's.
     settings = build(_merge(dict(defaults or {}), below, chosen))
     _check_tools(settings)
-    return changed(settings, _decided(settings, kind, start, device)), start
+    settings = changed(settings, _decided(settings, kind, start, device))
+    return changed(settings, settled_source(home, settings.distill, settings.model)), start
 
 
 def configure_policy(home: Home, asked: Asked, defaults: Mapping[str, Any]) -> tuple[Settings, Reference]:
@@ -153,6 +158,9 @@ def moved(stored: Settings, asked: Mapping[str, Any]) -> Settings:
     if fixed := without(layer, *MOVABLE):
         raise UsageError(f"A resume cannot change {min(fixed)}, only: {', '.join(MOVABLE)}.")
     settings = changed(stored, layer)
+    if bool(settings.distill.server) != bool(stored.distill.server):
+        raise UsageError("A resume can only move distill.server to another URL, in a run that began with one.")
+    check_endpoint(settings.distill.server, None)
     _check_tools(settings)
     return changed(settings, settled_sampler(settings, settings.model.device)) if layer else settings
 
@@ -287,7 +295,7 @@ def _latest_environment(home: Home) -> Layer:
 def _decided(settings: Settings, kind: str, start: Reference, device: str) -> Layer:
     """The settings whose defaults depend on others."""
     layer: Layer = {"model.device": device, "model.adapter": start.exact, **_model(settings, start, device)}
-    layer |= settled_judge(settings) | ({} if kind == "train" else {"teacher.policy": None})
+    layer |= settled_judge(settings) | ({} if kind == "train" else {"teacher.policy": None, "distill.source": None})
     layer |= settled_sampler(settings, device)
     if settings.model.loader == "unsloth" and device != "cuda":
         raise UsageError(f"Unsloth needs a GPU with CUDA, and this run is on {device}. Use --loader transformers.")
@@ -299,7 +307,7 @@ def _decided(settings: Settings, kind: str, start: Reference, device: str) -> La
         layer["data.use_splits"] = True
         layer["train.learning_rate"] = settings.train.learning_rate or (1e-4 if settings.lora.enabled else 1e-6)
     if kind == "train" and settings.grpo.beta is None:
-        layer["grpo.beta"] = 0.04 if start.folder else 0.0
+        layer["grpo.beta"] = 0.04 if start.folder and not settings.distill.share else 0.0
     return layer
 
 
