@@ -24,7 +24,7 @@ below, and `grpoctl show RUN --json` prints those that a run used.
 OPTIONS_HEAD = """# Options
 
 `python docs/make_reference.py` writes this page from the code. [Commands](commands.md) explains what they do together.
-Every command takes `--json`.
+Every command but `chat` takes `--json`.
 """
 API_HEAD = """# Python API
 
