@@ -14,6 +14,8 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from workload import BETA, GROUP, MODEL, RANK, RATE, Shape, between_replies, peak_memory, untied
 
+from grpoctl.phases.upkeep.self_test.with_trl import trl_config
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -22,21 +24,7 @@ def lora() -> LoraConfig:
 
 
 def config(folder: Path, groups: int, micro_batch: int, **settings: Any) -> GRPOConfig:
-    return GRPOConfig(
-        output_dir=str(folder / "trl"),
-        model_init_kwargs={"dtype": torch.float32},
-        use_cpu=DEVICE == "cpu",
-        bf16=False,
-        gradient_checkpointing=False,
-        num_generations=GROUP,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=groups * GROUP // micro_batch,
-        lr_scheduler_type="constant",
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
-        **settings,
-    )
+    return trl_config(folder, DEVICE, "fp32", GROUP, groups, micro_batch, **settings)
 
 
 def fastest_micro_batch(shape: Shape) -> int:

@@ -1,16 +1,17 @@
+import json
 import subprocess
 import sys
 from importlib.util import find_spec
 
 import pytest
 import torch
-from rollout.rig import assert_same, episode, groups_of, rows_of, take_gradient
+from rollout.rig import episode, rows_of
 
 import grpoctl
 from grpoctl.core.settings import LoraSettings, ModelSettings
 from grpoctl.models.base import describe_base
-from grpoctl.models.decoding.proof import prove_step
 from grpoctl.models.policy import Policy
+from grpoctl.phases.upkeep.self_test.runner import self_test
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -20,18 +21,10 @@ def on_gpu(folder, dtype):
     return Policy(describe_base(settings), settings, None, LoraSettings())
 
 
-def test_flex_attention_gives_the_blockwise_gradient(tiny_model):
-    policy, rows, gradients = on_gpu(tiny_model, "fp32"), rows_of(groups_of([range(4)], (900, 200), (90, 200))[0]), []
-    assert policy.network.flex_from
-    for policy.network.flex_from in (0, None):
-        policy.network.logprobs(rows).sum().backward()
-        gradients.append(take_gradient(policy.trainable))
-    assert_same(*gradients, tolerance=1e-3)
-
-
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_the_compiled_step_proves_itself_through_cuda_graphs(tiny_model, dtype):
-    assert prove_step(on_gpu(tiny_model, dtype).network).step.obstacle is None
+def test_the_self_test_passes_with_time_for_every_check():
+    result = self_test("cuda", budget=7200)
+    print(json.dumps(result, indent=1))
+    assert result["passed"] and not result["left_out"]
 
 
 def test_32000_tokens_take_less_memory_than_a_dense_mask_would(tiny_models):

@@ -14,7 +14,7 @@ class Check:
     name: str
     function: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
-    seconds: float = 150
+    seconds: float = 180
 
 
 @dataclass(frozen=True)

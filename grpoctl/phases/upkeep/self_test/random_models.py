@@ -138,7 +138,7 @@ def _save(shape: Shape, folder: Path, device: str) -> None:
 
 
 def _drawn(size: torch.Size, generator: torch.Generator) -> Tensor:
-    """Weights that keep activations near 1 at any width, and give logits that are not ruled by the tied input."""
+    """Weights that keep activations and logits near 1 at any width."""
     if len(size) == 1:
         return torch.ones(size, dtype=torch.bfloat16)
     noise = torch.randn(size, generator=generator, device=generator.device, dtype=torch.bfloat16)

@@ -98,6 +98,7 @@ def speed(case: Case, compiled: bool) -> Outcome:
     estimated = estimate(config_of(case.shape), changed(Settings(), layer), work.prompt + work.reply, free).peak
     if case.device == "cuda":
         torch.cuda.reset_peak_memory_stats()
+        left_over = torch.cuda.memory_allocated()  # By earlier checks.
     metrics = _metrics(_train(layer))
     outcome = _trained(case, metrics)
     rate = work.sampled / min(metrics["step_seconds"][1:])  # The first step compiles.
@@ -107,7 +108,7 @@ def speed(case: Case, compiled: bool) -> Outcome:
         figures["ratio_to_trl"] = rate / json.loads(trl_result(case).read_text())
         detail += f", {figures['ratio_to_trl']:.2f} times TRL's"
     if case.device == "cuda":
-        peak = torch.cuda.max_memory_allocated()
+        peak = torch.cuda.max_memory_allocated() - left_over
         figures |= {"peak_bytes": peak, "reserved_bytes": torch.cuda.max_memory_reserved()}
         detail += f"; peak {gb(peak)}, {peak / estimated:.0%} of the estimated {gb(estimated)}"
         outcome = replace(outcome, status="problem") if peak > ABOVE_ESTIMATE * estimated else outcome

@@ -14,6 +14,7 @@ from ....learning.learner import Learner
 from ....learning.objectives.sft import Sft
 from ....models.adapters import attach
 from ....models.base import load_weights
+from ....models.devices.grouped_heads import mend_sdpa
 from ....models.network import LONG_TREE
 from ....models.policy import Policy
 from ....models.probing import perturbed
@@ -118,8 +119,9 @@ def _on_a_tree(
     plain, policy = _stock(case, long), with_trees(case)
     if flex is False:
         policy.network.flex_from = None
+    expected = flex or policy.network.flex_from is not None
     ours = both_passes(learner_for(policy, tokens, recompute), _group(case, long))
-    if flex and policy.network.flex_from is None:  # When the model loaded, or in this pass.
+    if expected and policy.network.flex_from is None:
         raise Dropped("FlexAttention")
     return judged(case, ours.gaps(plain))
 
@@ -140,6 +142,8 @@ def _stock(case: Case, long: bool) -> Pass:
 
 
 def _row_by_row(case: Case, examples: Sequence[Example]) -> Pass:
+    if case.device != "cpu":
+        mend_sdpa()  # Any earlier check has done so. Without it, fp32 and a T4 would hold every score.
     model = load_weights(base_of(case), model_settings(case))
     torch.manual_seed(0)  # As `Policy` does, for the same LoRA.
     attach(model, None, LoraSettings()).eval()
@@ -157,5 +161,7 @@ def _row_by_row(case: Case, examples: Sequence[Example]) -> Pass:
 
 def _gradient(model: Any, scale: float) -> dict[str, Tensor]:
     return {
-        name: weight.grad.float().cpu() / scale for name, weight in model.named_parameters() if weight.requires_grad
+        name: torch.zeros(weight.shape) if weight.grad is None else weight.grad.float().cpu() / scale
+        for name, weight in model.named_parameters()
+        if weight.requires_grad
     }

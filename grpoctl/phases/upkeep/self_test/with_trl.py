@@ -17,13 +17,9 @@ from .random_models import folder_of, on_a_model
 from .runs import GROUP, RATE, STEPS, noise, timed_workload, trl_result
 
 
-def trl_lora() -> Any:
-    """grpoctl's default LoRA."""
-    ours = LoraSettings()
-    return LoraConfig(r=ours.r, lora_alpha=int(ours.alpha), target_modules="all-linear", task_type="CAUSAL_LM")
-
-
-def trl_config(folder: Path, device: str, dtype: str, groups: int, micro_batch: int, **settings: Any) -> Any:
+def trl_config(
+    folder: Path, device: str, dtype: str, group: int, groups: int, micro_batch: int, **settings: Any
+) -> Any:
     """TRL set to do what grpoctl does in a step, without the gradient checkpointing that would slow it."""
     from trl import GRPOConfig
 
@@ -34,9 +30,9 @@ def trl_config(folder: Path, device: str, dtype: str, groups: int, micro_batch: 
         bf16=dtype == "bf16",
         fp16=dtype == "fp16",
         gradient_checkpointing=False,
-        num_generations=GROUP,
+        num_generations=group,
         per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=groups * GROUP // micro_batch,
+        gradient_accumulation_steps=groups * group // micro_batch,
         lr_scheduler_type="constant",
         save_strategy="no",
         report_to=[],
@@ -72,10 +68,10 @@ def _step_ends(case: Case) -> list[float]:
 
     lengths = {"max_completion_length": work.reply, "generation_kwargs": {"min_new_tokens": work.reply}}
     config = trl_config(
-        Path(), case.device, case.dtype, work.groups, GROUP, max_steps=STEPS, learning_rate=RATE, **lengths
+        Path(), case.device, case.dtype, GROUP, work.groups, GROUP, max_steps=STEPS, learning_rate=RATE, **lengths
     )
+    ours = LoraSettings()
+    lora = LoraConfig(r=ours.r, lora_alpha=int(ours.alpha), target_modules="all-linear", task_type="CAUSAL_LM")
     rows = Dataset.from_list([{"prompt": [{"role": "user", "content": text}]} for text in work.prompts()])
-    GRPOTrainer(
-        str(folder_of(case)), reward, config, train_dataset=rows, peft_config=trl_lora(), callbacks=[Watch()]
-    ).train()
+    GRPOTrainer(str(folder_of(case)), reward, config, train_dataset=rows, peft_config=lora, callbacks=[Watch()]).train()
     return ends
