@@ -53,7 +53,7 @@ def test_every_check_passes_on_a_cpu_but_for_a_sabotaged_one(cli, home, monkeypa
     assert ours["ratio_to_trl"] == pytest.approx(ours["tokens_per_second"] / theirs["tokens_per_second"])
     for place in ("sampling", "the update"):
         check = found[f"tiny fp32: out of memory in {place}"]
-        assert "injected" in check["detail"] and "of memory" in check["messages"][0]
+        assert "injected" in check["detail"] and "of memory" in check["messages"][-1]
     assert result["versions"]["torch"] == torch.__version__
     assert list(home.parent.iterdir()) == []
 

@@ -26,7 +26,7 @@ from .checks import Case, Outcome, Shape, Skipped, gb
 
 P = ParamSpec("P")
 
-LONGEST_PASS = 2400  # Tokens, in any check that chooses its own micro-batches.
+SHORT_PASS = 600  # Tokens. No check can do with less.
 SPARE_DISK = 2e9
 SPECIAL = ["<|im_end|>", "<|im_start|>"]
 TEMPLATE = (
@@ -57,6 +57,16 @@ def free_device(case: Case) -> None:
     if case.device != "cpu":
         gc.collect()
         getattr(torch, case.device).empty_cache()
+
+
+def require_room(case: Case, tokens: int) -> None:
+    """Skip the check unless `doctor` expects a pass of `tokens` to fit without gradient checkpointing."""
+    if case.device == "cpu":
+        return
+    free = free_memory(torch.device(case.device))
+    memory = estimate(config_of(case.shape), Settings(model=model_settings(case)), tokens, free)
+    if memory.gradient_checkpointing:
+        raise Skipped(f"{gb(memory.weights)} of weights and a pass of {tokens} tokens do not fit in {gb(free)}.")
 
 
 def folder_of(case: Case) -> Path:
@@ -106,13 +116,7 @@ def _require_support(case: Case) -> None:
         raise Skipped("4-bit weights do not run on Apple's GPU.")
     if case.dtype == "bf16" and case.device == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         raise Skipped("This GPU has no bf16.")
-    if case.device != "cpu":
-        free = free_memory(torch.device(case.device))
-        memory = estimate(config_of(case.shape), Settings(model=model_settings(case)), LONGEST_PASS, free)
-        if memory.gradient_checkpointing:
-            raise Skipped(
-                f"{gb(memory.weights)} of weights and {LONGEST_PASS} tokens do not fit in the free {gb(free)}."
-            )
+    require_room(case, SHORT_PASS)
 
 
 def _save(shape: Shape, folder: Path, device: str) -> None:
@@ -125,7 +129,8 @@ def _save(shape: Shape, folder: Path, device: str) -> None:
     size, free = 2 * model.num_parameters(), shutil.disk_usage(folder).free
     if size + SPARE_DISK * (device != "cpu") > free:
         raise Skipped(f"Its weights take {gb(size)}, and the temporary folder has {gb(free)} free. Set TMPDIR.")
-    generator, files = torch.Generator(device).manual_seed(0), {}
+    generator = torch.Generator(device).manual_seed(0)
+    files: dict[str, str] = {}
     for part, weights in groupby(model.named_parameters(), key=lambda pair: ".".join(pair[0].split(".")[:3])):
         tensors = {name: _drawn(weight.shape, generator) for name, weight in weights}
         save_file(tensors, folder / f"{part}.safetensors", {"format": "pt"})

@@ -18,11 +18,12 @@ from ....models.devices.grouped_heads import mend_sdpa
 from ....models.network import LONG_TREE
 from ....models.policy import Policy
 from ....models.probing import perturbed
-from .checks import Case, Dropped, Outcome
+from .checks import Case, Dropped, Outcome, Status
 from .gaps import judged, logprob_gap, relative_gap
-from .random_models import LONGEST_PASS, base_of, free_device, load_policy, model_settings, on_a_model, random_ids
+from .random_models import base_of, free_device, load_policy, model_settings, on_a_model, random_ids, require_room
 
 PROMPT, REPLY, MEMBERS = 200, 64, 4
+LONG_PASS = LONG_TREE + 200  # Tokens, which hold a long group.
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def learning(case: Case) -> Outcome:
     examples = _group(case, long=False)
     learner = Learner(load_policy(case), Sft([[example.rows] for example in examples]), TrainSettings())
     losses = [learner.update(range(len(examples)), 2e-4).metrics["loss"] for _ in range(5)]
-    status = "ok" if losses[-1] < losses[0] - 0.02 else "problem"
+    status: Status = "ok" if losses[-1] < losses[0] - 0.02 else "problem"
     return Outcome(status, f"loss {losses[0]:.3f} to {losses[-1]:.3f} in 4 steps", {"losses": losses})
 
 
@@ -94,7 +95,7 @@ def with_trees(case: Case) -> Policy:
     return policy
 
 
-def learner_for(policy: Policy, tokens: int = LONGEST_PASS, recompute: bool = False) -> Learner[Any]:
+def learner_for(policy: Policy, tokens: int = LONG_PASS, recompute: bool = False) -> Learner[Any]:
     return Learner(policy, GroupedSft([]), TrainSettings(micro_batch_tokens=tokens, gradient_checkpointing=recompute))
 
 
@@ -113,9 +114,11 @@ def both_passes(learner: Learner[Any], examples: Sequence[Example]) -> Pass:
 
 
 def _on_a_tree(
-    case: Case, long: bool = False, flex: bool | None = None, tokens: int = LONGEST_PASS, recompute: bool = False
+    case: Case, long: bool = False, flex: bool | None = None, tokens: int = LONG_PASS, recompute: bool = False
 ) -> Outcome:
     """`flex` demands FlexAttention or forbids it. None leaves it to the network."""
+    if long:
+        require_room(case, LONG_PASS)
     plain, policy = _stock(case, long), with_trees(case)
     if flex is False:
         policy.network.flex_from = None
