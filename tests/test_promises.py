@@ -44,3 +44,10 @@ def test_a_kept_home_opens_whole_and_goes_on(cli, enter, kept):
     torch.testing.assert_close(*adapters, atol=1e-4, rtol=0)
     assert cli.json("resume", "trained", "--steps", 3)["steps"] == 3
     assert cli.json("compare", "played", "trained")["tasks"] == 8
+
+
+def test_a_run_that_began_without_the_guard_goes_on_without_it_and_its_child_has_it(cli, enter):
+    enter(contract.HOMES / "0.1.0")
+    cli("resume", "trained", "--steps", 3)
+    cli("train", "--adapter", "trained", "--steps", 1, "--name", "child")
+    assert cli.json("sql", "SELECT run FROM metrics WHERE name = 'step_scale'") == [{"run": "child"}]

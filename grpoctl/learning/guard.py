@@ -6,7 +6,7 @@ from itertools import accumulate, groupby
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .batches import Cost, E
 
@@ -28,6 +28,9 @@ class Guard:
 
     def __init__(self, learner: "Learner[Any]") -> None:
         self._learner, self._team, self._optimiser = learner, learner.team, learner.optimiser
+        network = learner.policy.network
+        dropout = any(isinstance(module, nn.Dropout) and module.p for module in network.model.modules())
+        self._noisy = dropout or network.dtype != torch.float32
         self.scale = 1.0
         self._held = 0  # Updates since the scale changed.
         self._checked_rate = 0.0
@@ -80,17 +83,16 @@ class Guard:
 
     def _check(self, sample: list[E], before: dict[E, Tensor], rate: float) -> None:
         """Shrink the update that was just made until the sample's fall is within bounds."""
-        after = self._learner.logprobs(sample)
-        if self._fall(before, after) > MOST_FALL:
-            # Dropout and half precision set the update's own pass apart from these, by a gap that no scale closes.
+        fall = self._fall(before, after := self._learner.logprobs(sample))
+        if fall > MOST_FALL and self._noisy:  # No scale would close the gap between the update's own pass and these.
             self._optimiser.redo(0.0)
-            before = self._learner.logprobs(sample)
+            fall = self._fall(before := self._learner.logprobs(sample), after)
             self._optimiser.redo(rate * self.scale)
-            while (fall := self._fall(before, after)) > MOST_FALL and self.scale > LEAST_SCALE:
-                halvings = math.ceil(min(math.log2(fall / MOST_FALL) / 2, MOST_HALVINGS))  # It grows about as scale².
-                self.scale, self._held = max(self.scale / 2**halvings, LEAST_SCALE), 0
-                self._optimiser.redo(rate * self.scale)
-                after = self._learner.logprobs(sample)
+        while fall > MOST_FALL and self.scale > LEAST_SCALE:
+            halvings = math.ceil(min(math.log2(fall / MOST_FALL) / 2, MOST_HALVINGS))  # It grows about as scale².
+            self.scale, self._held = max(self.scale / 2**halvings, LEAST_SCALE), 0
+            self._optimiser.redo(rate * self.scale)
+            fall = self._fall(before, self._learner.logprobs(sample))
         self._checked_rate = rate * self.scale
 
     def _fall(self, before: Mapping[E, Tensor], after: Mapping[E, Tensor]) -> float:

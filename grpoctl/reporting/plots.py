@@ -25,6 +25,7 @@ PANELS = {
     "reply_tokens": "Reply tokens",
     "groups_with_signal": "Groups with signal",
     "learning_rate": "Learning rate",
+    "step_scale": "Share of the update kept",
 }
 
 

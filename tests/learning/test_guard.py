@@ -117,3 +117,16 @@ def test_a_check_waits_for_the_device_once(tiny_model):
     with watching() as waits:
         learner.optimiser.redo(0.0)
     assert not waits
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_a_run_is_guarded_unasked_says_so_and_resumes_exactly(cli, home, letters, lag):
+    options = [*letters, "--learning-rate", RUINOUS, "--holdout", 0, "--set", f"train.lag={lag}"]
+    options += ["--num-generations", 4, "--groups-per-step", 2]
+    assert "step scale 0." in cli("train", *options, "--steps", 6).output
+    cli("train", *options, "--steps", 2)
+    cli("resume", "run2", "--steps", 6)
+    runs = ("run1", "run2")
+    assert len({str(cli.json("show", run)["metrics"]["step_scale"]) for run in runs}) == 1
+    ends = [(home / f"runs/{run}/checkpoints/step-6/adapter_model.safetensors").read_bytes() for run in runs]
+    torch.testing.assert_close(*map(from_bytes, ends), atol=1e-5, rtol=0)

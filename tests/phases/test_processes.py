@@ -23,6 +23,7 @@ CASES = {
     "lora": {"grpo.beta": 0.1, "grpo.mini_batches": 2, "train.gradient_checkpointing": True},
     "idle": {"env.args.scored": 1},
     "full": {"lora.enabled": False, "grpo.beta": 0.1, "env.args.scored": 1, "train.max_grad_norm": 0.01},
+    "overshoot": {"lora.enabled": False, "train.learning_rate": 1.0},
 }
 UNEVEN = """
     from grpoctl import Env, Message, Step, Task
@@ -73,14 +74,15 @@ def test_two_processes_give_the_gradient_of_one_and_resume(home, write, tiny_mod
         grpoctl.train(runs[f"{case}-ddp"], name=case)
         grpoctl.resume(case, steps=2)
         alone = grpoctl.show(case)
-        assert alone["metrics"]["groups_with_signal"][0][1] == (3 if case == "lora" else 1)
+        assert alone["metrics"]["groups_with_signal"][0][1] == CASES[case].get("env.args.scored", 3)
+        assert case != "overshoot" or alone["metrics"]["step_scale"][0][1] < 1
         for name in (f"{case}-ddp", f"{case}-fsdp2"):
             for step in (1, 2):
                 states = [load_file(home / f"runs/{run}/states/step-{step}.safetensors") for run in (name, case)]
                 assert_same(*(flat(state[key] for key in sorted(state) if key.endswith("exp_avg")) for state in states))
             together = grpoctl.show(name)
             assert together["result"]["test"] == alone["result"]["test"]
-            for metric in {"grad_norm", "loss", "kl"} & alone["metrics"].keys():
+            for metric in {"grad_norm", "loss", "kl", "step_scale"} & alone["metrics"].keys():
                 assert dict(together["metrics"][metric]) == pytest.approx(dict(alone["metrics"][metric]), 1e-4, 1e-6)
     grpoctl.train(SHARED | lagging | {"train": lagging["train"] | {"steps": 4}}, name="lag")
     states = [load_file(home / f"runs/{run}/states/step-4.safetensors") for run in ("lag-ddp", "lag")]

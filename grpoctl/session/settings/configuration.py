@@ -306,6 +306,8 @@ def _decided(settings: Settings, kind: str, start: Reference, device: str) -> La
     if kind in TRAINING_KINDS:
         layer["data.use_splits"] = True
         layer["train.learning_rate"] = settings.train.learning_rate or (1e-4 if settings.lora.enabled else 1e-6)
+    if kind == "train" and settings.train.guard is None:  # Not as the default, which older stored runs would get too.
+        layer["train.guard"] = True
     if kind == "train" and settings.grpo.beta is None:
         layer["grpo.beta"] = 0.04 if start.folder and not settings.distill.share else 0.0
     return layer
