@@ -83,7 +83,9 @@ TRAINING = {
 GRPO = {
     "--groups-per-step": Option("train.groups_per_step", int, "N", "Tasks in each step."),
     "--beta": Option("grpo.beta", float, "WEIGHT", "The KL penalty towards the starting policy."),
-    "--curriculum": Option("curriculum.kind", str, "mixture|unlock|adaptive", "Draw tasks by their difficulty."),
+    "--curriculum": Option(
+        "curriculum.kind", str, "history|mixture|unlock|adaptive", "Draw tasks by their results, or their difficulty."
+    ),
     "--teacher": Option("teacher.policy", str, "POLICY", "Plays one member of each group, such as expert."),
     "--distill-from": Option("distill.source", str, "REF|MODEL|URL", "A model that scores the policy's own tokens."),
     "--allow-off-policy": Option("train.allow_off_policy", bool, "", "Let --from-run use another policy's episodes."),

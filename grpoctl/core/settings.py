@@ -215,10 +215,14 @@ class GrpoSettings(Section):
 
 
 class CurriculumSettings(Section):
-    kind: Literal["none", "mixture", "unlock", "adaptive"] = about("none", "How difficulty steers the draw of tasks.")
+    kind: Literal["none", "mixture", "unlock", "adaptive", "history"] = about(
+        "none", "How the draw of tasks is steered: by their difficulty or, with `history`, by their stored results."
+    )
     sigma: Positive = about(0.5, "`mixture`: the Gaussian's width, in levels.")
     easiest_share: Share = about(0.1, "`mixture`: the least share of the easiest level.")
     window: Count = about(10, "`adaptive`: how many steps back it looks for signal.")
+    half_life: Count = about(25, "`history`: a result counts half after this many steps with signal.")
+    uniform_share: Annotated[float, Field(gt=0, le=1)] = about(0.25, "`history`: the share of groups drawn uniformly.")
 
 
 class TeacherSettings(Section):

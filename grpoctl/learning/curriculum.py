@@ -43,11 +43,11 @@ class Curriculum:
 
     def __init__(self, tasks: Sequence[Task], settings: CurriculumSettings, seed: int) -> None:
         self._settings, self._seed = settings, seed
-        self.active = settings.kind != "none"
+        self.active = settings.kind not in ("none", "history")
         if self.active and (plain := [task for task in tasks if task.difficulty is None]):
             raise UsageError(
                 f"A curriculum needs a difficulty for every task, and {plain[0].source or plain[0].id} has none. "
-                "Give one in Task(difficulty=...) or a `difficulty` column of numbers, or use --curriculum none."
+                "Give one in Task(difficulty=...) or a `difficulty` column of numbers, or use --curriculum history."
             )
         self.pools = levels(tasks) if self.active else {EVERYTHING: list(tasks)}
         self.level_of = {task.id: name for name, pool in self.pools.items() for task in pool}

@@ -1,8 +1,9 @@
 """Reading how episodes ended, and revising which succeeded, without their transcripts."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from ..core.episode import Episode
@@ -12,6 +13,7 @@ from .episodes import place_and_grade
 from .home import Home
 
 METRICS = [f"{prefix}{name}" for prefix in ("", "val/", "test/", "teacher/") for name in ("success", "success_all")]
+METRICS += ["uniform/success"]
 
 
 def first_episodes(home: Home, run: str, step: int, split: str, limit: int) -> list[Episode]:
@@ -24,6 +26,14 @@ def first_episodes(home: Home, run: str, step: int, split: str, limit: int) -> l
         [run, step, split, limit],
     )
     return list(map(_with_notes, rows))
+
+
+def group_rewards(home: Home, run: str, step: int, split: str) -> Iterator[tuple[str, list[float]]]:
+    """The task of each group in one pass, in order, with the rewards of those of its episodes that have one."""
+    query = """SELECT group_index, task_id, CASE WHEN graded THEN reward END FROM episode_records
+        WHERE (run, step, split) = (?, ?, ?) ORDER BY group_index, sample"""
+    for (_, task_id), rows in groupby(home.db.execute(query, [run, step, split]), lambda row: row[:2]):
+        yield task_id, [reward for _, _, reward in rows if reward is not None]
 
 
 def count_unscored(home: Home, run: str) -> int:

@@ -181,7 +181,7 @@ def validation_falling(run: Symptoms) -> Finding | None:
     if low is None or high is None or val[best] - val[last] <= math.hypot(val[best] - low, high - val[last]):
         return None
     early, _, late = windows([step for step in run.steps if best <= step <= last])
-    before, after = run.mean("reward", early), run.mean("reward", late)
+    before, after = (run.mean(run.unbiased("reward"), steps) for steps in (early, late))
     lowest, highest = run.reward_range
     if before is None or after is None or after - before <= NO_GAIN * (highest - lowest):
         return None
@@ -194,8 +194,8 @@ def validation_falling(run: Symptoms) -> Finding | None:
 
 
 def length_growing(run: Symptoms) -> Finding | None:
-    length, success = run.trend("reply_tokens"), run.trend("success")
-    progress, (lowest, highest) = success or run.trend("reward"), (0.0, 1.0) if success else run.reward_range
+    length, success, reward = (run.trend(run.unbiased(name)) for name in ("reply_tokens", "success", "reward"))
+    progress, (lowest, highest) = success or reward, (0.0, 1.0) if success else run.reward_range
     if not length or not progress or length.recent <= LONGER * length.early:
         return None
     if progress.recent - progress.early > NO_GAIN * (highest - lowest):

@@ -21,7 +21,8 @@ class Fall:
 
 def lasting_fall(run: Symptoms) -> Fall | None:
     """The earliest fall that chance cannot explain, and after which no step got half-way back from the bottom."""
-    reward, signal, groups = (run.metrics.get(name, {}) for name in ("reward", "groups_with_signal", "groups"))
+    names = map(run.unbiased, ("reward", "groups_with_signal", "groups"))
+    reward, signal, groups = (run.metrics.get(name, {}) for name in names)
     steps = [step for step in run.steps if step in reward and step in groups]
     seen = [*run.reward_range, *reward.values()]
     lowest, span = min(seen), max(seen) - min(seen)

@@ -63,6 +63,14 @@ class Symptoms:
             return None
         return Trend(*(average([series[step] for step in window]) for window in windows(steps)))
 
+    def unbiased(self, name: str) -> str:
+        """The metric that speaks for all tasks. `--curriculum history` favours those that are solved half the time."""
+        return f"uniform/{name}" if self.steered else name
+
+    @property
+    def steered(self) -> bool:
+        return "uniform/groups" in self.metrics
+
     @property
     def warming_up(self) -> bool:
         """Whether live training is in its first steps, which show the faults that it is there to cure."""
@@ -82,10 +90,17 @@ class Symptoms:
         """Whether most recent episodes succeed or, without a notion of success, are near the top of the range seen."""
         if any(episode.unscored for episode in self.recent):
             return False
+        (success, reward), (lowest, highest) = self._recent_means(), self.reward_range
+        if success is not None:
+            return success >= SOLVED
+        return reward is not None and lowest < highest and reward >= lowest + SOLVED * (highest - lowest)
+
+    def _recent_means(self) -> tuple[float | None, float | None]:
+        """The recent success and reward, where there is one."""
+        if self.steered:
+            steps = windows(sorted(self.metrics.get("uniform/reward", ())))[2]
+            return self.mean("uniform/success", steps), self.mean("uniform/reward", steps)
         scored = [episode for episode in self.recent if episode.reward is not None]
-        if any(episode.success is not None for episode in scored):
-            return fmean(bool(episode.success) for episode in scored) >= SOLVED
-        lowest, highest = self.reward_range
-        if not scored or lowest == highest:
-            return False
-        return fmean(episode.reward or 0.0 for episode in scored) >= lowest + SOLVED * (highest - lowest)
+        defined = any(episode.success is not None for episode in scored)
+        success = fmean(bool(episode.success) for episode in scored) if defined else None
+        return success, fmean(episode.reward or 0.0 for episode in scored) if scored else None

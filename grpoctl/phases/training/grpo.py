@@ -29,6 +29,7 @@ from .final_test import final_test
 from .loop import train
 from .sources import Batch, FreshGroups, Groups, GroupSource, Source, StoredGroups
 from .splits import training_splits
+from .steering import Steering
 from .step_ahead import StepAhead
 from .step_metrics import level_metrics, policy_metrics
 from .stopping import Stopping
@@ -47,11 +48,15 @@ def run_training(session: Session) -> Result:
     settings, successes = run_log.settings, rollouts.successes
     stored, by_another_policy = stored_groups(run_log, splits.train)
     curriculum = Curriculum(splits.train, settings.curriculum, settings.run.seed)
-    groups = StoredGroups(run_log, successes, stored, by_another_policy, FreshGroups(settings, curriculum, rollouts))
-    batches = GrpoBatches(run_log, groups, curriculum, successes, weights)
+    foreign = len(stored) if by_another_policy else 0
+    steering = Steering(run_log, splits.train, foreign) if settings.curriculum.kind == "history" else None
+    fresh = FreshGroups(settings, curriculum, rollouts, steering)
+    groups = StoredGroups(run_log, successes, stored, by_another_policy, fresh)
+    batches = GrpoBatches(run_log, groups, curriculum, steering, successes, weights)
     source = StepAhead(batches, weights) if settings.train.lag else batches
     objective = Grpo(settings.grpo, settings.rollout, settings.teacher)
-    stopping = None if settings.distill.share else Stopping(settings.grpo.patience, successes)  # Ties do not end it.
+    patience, steered = settings.grpo.patience, steering.tied_steps if steering else 0
+    stopping = None if settings.distill.share else Stopping(patience, successes, steered)  # Ties do not end it.
     if settings.distill.share == 1 and not environment.rewardless:
         log.info("Only distillation trains, and the reward evaluates. To train on both: --set distill.weight=0.5")
     at = train(run_log, objective, source, Checkpoints(run_log, weights, rollouts, splits.val), stopping)
@@ -66,6 +71,7 @@ class GrpoBatches(Source):
     run_log: RunLog
     source: GroupSource
     curriculum: Curriculum
+    steering: Steering | None
     successes: Successes
     weights: Weights
 
@@ -86,6 +92,7 @@ class GrpoBatches(Source):
         metrics = {
             **policy_metrics(played[: len(kept)]),  # Refills would favour middling tasks.
             **level_metrics(self.curriculum, shares, at.drawn, played),
+            **(self.steering.metrics(at, played) if self.steering else {}),
             "beta": beta,
             "groups": len(kept),
             "groups_with_signal": sum(map(group_has_signal, kept)),

@@ -16,6 +16,7 @@ from ...session.rollouts import Rollouts
 from ...session.run_log import RunLog
 from ...session.states import Position
 from ...session.successes import Successes
+from .steering import Steering
 
 Groups = list[list[Episode]]
 
@@ -77,6 +78,7 @@ class FreshGroups:
     settings: Settings
     curriculum: Curriculum
     rollouts: Rollouts
+    steering: Steering | None = None
 
     def groups(self, at: Position, shares: Sequence[float]) -> Draw:
         kept = played = self._play(at, shares, self.settings.train.groups_per_step, [])
@@ -94,7 +96,8 @@ class FreshGroups:
         draws = Counter(group[0].task.id for group in earlier)
         groups = []
         for index in range(len(earlier), len(earlier) + count):
-            task = self.curriculum.draw(shares, at.drawn)
+            steered = self.steering.draw(at, index, draws) if self.steering else None
+            task = steered or self.curriculum.draw(shares, at.drawn)
             groups.append(Group(index, task, range(draws[task.id] * size, (draws[task.id] + 1) * size), taught))
             draws[task.id] += 1
         ended = self.rollouts.play(groups, at.step, "train", rollout.temperature, "Playing", must_score=not earlier)

@@ -13,8 +13,11 @@ SOLVED_AFTER = 5
 
 @dataclass(frozen=True)
 class Stopping:
+    """The first `steered` steps of a row without signal do not count: their tasks may be no fair sample."""
+
     patience: int
     successes: Successes
+    steered: int = 0
 
     def watch(self, at: Position, groups: Sequence[Sequence[Episode]]) -> None:
         """Count a step's groups in `at`, and set `at.ended` if the run is solved or has stalled."""
@@ -26,8 +29,8 @@ class Stopping:
         top = self.successes.at_the_top(episodes, at.lowest, at.highest)
         tied = not any(map(group_has_signal, groups))
         at.steps_without_signal = at.steps_without_signal + 1 if tied else 0
-        at.steps_at_the_top = at.steps_at_the_top + 1 if tied and top else 0
+        at.steps_at_the_top = at.steps_at_the_top + 1 if top and at.steps_without_signal > self.steered else 0
         if at.steps_at_the_top >= min(SOLVED_AFTER, self.patience):
             at.ended = "solved"
-        elif at.steps_without_signal >= self.patience:
+        elif at.steps_without_signal >= self.patience + self.steered:
             at.ended = "solved" if top else "stalled"

@@ -250,3 +250,15 @@ def test_r2es_flag_is_tampering_too(home):
         "run1", [episode(0, 0.0, info={"flagged": ["run_tests.sh"]}), episode(1, 1.0, info={"changed": ["a.py"]})]
     )
     assert found()["tampering with tests"]["evidence"].startswith("1 of 2 episodes")
+
+
+def test_a_steered_run_is_judged_by_its_uniform_draws(home):
+    """`history` keeps to the tasks that are not solved yet, so its own figures fall while the policy gets better."""
+    poor = [0.9] * 4 + [0.25] * 8
+    steered = DEMO | {"reward": poor, "success": poor, "reply_tokens": [10] * 6 + [30] * 6, "kl": [0.1] * 6 + [2] * 6}
+    fair = {f"uniform/{name}": DEMO[name] for name in ("reward", "success", "reply_tokens", "groups_with_signal")}
+    store_run("plain", **training(steered))
+    store_run("well", **training(steered | fair | {"uniform/groups": [4] * 12}))
+    store_run("ill", **training(DEMO | {f"uniform/{name}": values for name, values in steered.items()}))
+    assert found("plain").keys() == {"collapse", "rising KL", "length growing"} and not found("well")
+    assert found("ill").keys() == {"collapse", "length growing"}
