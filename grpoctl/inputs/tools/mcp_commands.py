@@ -36,8 +36,12 @@ def from_anywhere(spec: str) -> str:
 
 
 def script_hashes(spec: str, folder: str = "") -> list[str]:
-    """The SHA-256 of each script that the command names. Its other files may be data, which the server changes."""
+    return [hashlib.sha256(path.read_bytes()).hexdigest() for path in scripts(spec, folder)]
+
+
+def scripts(spec: str, folder: str = "") -> list[Path]:
+    """The scripts that the command names. Its other files may be data, which the server changes."""
     words = [word.strip("'\";") for word in ([] if is_url(spec) else _WORD.findall(spec))]
     named = [word for place, word in enumerate(words) if word.endswith(SCRIPTS) or (not place and word[:2] == "./")]
     paths = [Path(folder, os.path.expanduser(word)) for word in named]  # noqa: PTH111
-    return [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths if path.is_file()]
+    return [path for path in paths if path.is_file()]

@@ -62,7 +62,7 @@ def reward_conditions(run: Run) -> Conditions:
         "reward.args": settings["reward"]["args"],
         "judge": settings["judge"]["model"],
         **({f"judge.{key}": settings["judge"][key] for key in JUDGING} if settings["judge"]["model"] else {}),
-        **{describe(key): value[:8] for key, value in hashes.items() if of_a_reward(key)},
+        **{describe(key): value[:8] for key, value in hashes.items() if of_a_reward(key) or key == "env_imports"},
         **{describe(key): _code(target, hashes.get(key)) for key, target in code.items()},
     }
 
@@ -110,7 +110,8 @@ def policy_of(home: Home, run: Run, step: int) -> Conditions:
     model, script = run.settings["model"], run.settings["rollout"]["policy"]
     if script:
         api = {key: run.settings["api"][key] for key in ("base_url", "extra_body")} if api_model(script) else {}
-        return {"policy": _code(script, run.hashes.get("policy_code")), **api}
+        imports = {key: value for key, value in run.hashes.items() if key == "policy_imports"}
+        return {"policy": _code(script, run.hashes.get("policy_code")), **imports, **api}
     weights = f"{run.name}@{step}" if step and run.kind in TRAINING_KINDS else model["adapter"]
     return {
         # A folder counts by its content.

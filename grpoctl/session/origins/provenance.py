@@ -2,7 +2,7 @@
 
 import hashlib
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ from ...core.errors import UsageError
 from ...core.progress import log
 from ...core.seeds import content_id
 from ...core.settings import EnvSettings, Settings
+from ...inputs.code.imports import imports_hash
 from ...inputs.code.plugins import GLOBALS, code_hash, parse_reward, reward_hashes
-from ...inputs.tools.mcp_commands import script_hashes
+from ...inputs.code.user_code import split_spec
+from ...inputs.tools.mcp_commands import script_hashes, scripts
 from ...inputs.tools.toolkit import tools_hash
 from ...registry.files import digest
-from ...registry.legacy import describe as describe
+from ...registry.legacy import describe
 from .references import Reference
 
 LIBRARIES = ("grpoctl", "torch", "transformers", "peft", "trl", "bitsandbytes")
@@ -55,6 +57,8 @@ def input_hashes(settings: Settings, start: Reference) -> dict[str, str]:
         "env_code": code_hash(settings.env.name),
         "tool_code": tools_hash(settings.env),
         "agent_code": _agent_hash(settings.env),
+        "env_imports": _env_imports_hash(settings.env),
+        "policy_imports": imports_hash(_files([settings.rollout.policy, settings.teacher.policy])),
         "policy_code": code_hash(settings.rollout.policy or ""),
         "teacher_code": code_hash(settings.teacher.policy or ""),
         "start_adapter": start.fingerprint(),
@@ -71,6 +75,7 @@ def reward_input_hashes(settings: Settings) -> dict[str, str]:
     hashes: dict[str, str | None] = {}
     for reward in map(parse_reward, settings.reward.functions):
         hashes |= reward_hashes(reward) | {f"reward_weights:{reward.name}": weights_hash(reward.model)}
+        hashes[f"reward_imports:{reward.name}"] = imports_hash(_files([reward.target]))
     return {name: value for name, value in hashes.items() if value}
 
 
@@ -84,8 +89,20 @@ def _file_hash(path: str | None) -> str | None:
 
 def _agent_hash(env: EnvSettings) -> str | None:
     """Hash an agent's function, or the scripts that its command names."""
-    scripts = script_hashes(env.agent_command or "", env.agent_folder or "")
-    return content_id(scripts) if scripts else code_hash(env.agent or "")
+    hashes = script_hashes(env.agent_command or "", env.agent_folder or "")
+    return content_id(hashes) if hashes else code_hash(env.agent or "")
+
+
+def _env_imports_hash(env: EnvSettings) -> str | None:
+    named = scripts(env.agent_command or "", env.agent_folder or "") + [
+        file for cmd in env.mcp for file in scripts(cmd)
+    ]
+    return imports_hash(_files([env.name, env.agent, *env.tools, *map(str, named)]))
+
+
+def _files(specs: Iterable[str | None]) -> list[Path]:
+    """The Python files that specs name."""
+    return [named[0] for spec in specs if (named := split_spec(spec or ""))]
 
 
 def weights_hash(model: str | None) -> str | None:
