@@ -222,3 +222,13 @@ def test_a_sandbox_that_an_agent_opens_is_closed_with_its_episode(tmp_path, capl
     for box in boxes:
         with pytest.raises(Exception, match="sandbox"):
             box.run(["true"], 5)
+
+
+@pytest.mark.parametrize(
+    ("value", "graded", "notice"),
+    [(3, True, "return it as a string"), ("B", True, "last line"), (3, False, ""), (True, True, ""), ("A", True, "")],
+)
+def test_a_result_that_is_likely_a_mistake_gets_one_notice(caplog, value, graded, notice):
+    play(returning(value), lambda env, messages: Reply("A\nB"), rig.blanks(samples=2), graded)
+    notices = [message for message in caplog.messages if "requests set" not in message]
+    assert [notice in message for message in notices] == [True] * bool(notice)

@@ -99,7 +99,8 @@ class TrlEnv(ToolLoop):
         *before, last = _opening(task)
         messages = [*before, replace(last, content=last.content + self._text(added))]
         if not any(message.content.strip() for message in messages):
-            raise UsageError(f"{self._name}.reset() returned no text, and there is no prompt. Give some with --data.")
+            cure = "Give --data with a column named `prompt`."
+            raise UsageError(f"{self._name}.reset() returned no text, and there is no prompt. {cure}")
         return messages
 
     def stop(self) -> Step:

@@ -42,6 +42,14 @@ AFTER_CUT_OFF = (
     "The agent's last reply was cut off. If that made it fail, raise --max-new-tokens, or catch the error and return "
     "a low reward: nothing is learnt from an error."
 )
+NUMBER_AND_REWARD = (
+    "The agent returns a number, which is paid as a reward on top of the grade. If it is the agent's answer, "
+    "return it as a string."
+)
+LAST_LINE_ONLY = (
+    "The agent's answer is only the last line of its last reply, and only that is graded. A command that prints "
+    "nothing has the whole reply graded."
+)
 
 Start = Callable[[dict[str, Any], LLM], Running]
 
@@ -80,6 +88,8 @@ class Agent:
                 del self._playing[key]
                 waves = calls.close()
         episode = with_exchanges(blank, waves, result if isinstance(result, str) else None)
+        if waves:
+            self._remark_on(result, last_of(waves).reply.text)
         if waves and last_of(waves).reply.cut_off:
             episode = replace(episode, outcome="max_tokens")
         try:
@@ -98,6 +108,17 @@ class Agent:
                 cause = f"TimeoutError: the agent neither called the model nor ended within {limit:g} s"
                 raise AgentFailed(f"{running.stop().rstrip()}\n{cause} (rollout.turn_timeout)".lstrip())
         return running.ended.result()
+
+    def _remark_on(self, result: object, last_reply: str) -> None:
+        """Say once in a run what is likely a mistake in what the agent gives back."""
+        before, _, last_line = last_reply.strip().rpartition("\n")
+        likely = {
+            NUMBER_AND_REWARD: self._graded and type(result) in (int, float),
+            LAST_LINE_ONLY: before and isinstance(result, str) and result == last_line,
+        }
+        for notice in {notice for notice, applies in likely.items() if applies} - self._noticed:
+            self._noticed.add(notice)
+            log.warning(notice)
 
     def _scored(self, episode: Episode, calls: Calls, result: Any, error: str | None) -> Episode:
         """Give the episode the outcome and the reward that follow from how the agent ended, or raise `AgentFailed`."""

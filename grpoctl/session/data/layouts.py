@@ -37,8 +37,9 @@ def announce(path: str, given: DataSettings | WarmStartSettings, kind: str) -> d
 
 def announce_to_agent(path: str, given: DataSettings) -> dict[str, Any]:
     """The same for an agent, which gets every column. The prompt still decides which rows are held out together."""
-    layout = layout_if_any(read_rows(path), path, given.prompt, given.answer)
-    said = ["the agent gets each row whole"]
+    layout = layout_if_any(rows := read_rows(path), path, given.prompt, given.answer)
+    columns = dict.fromkeys(column for row in rows for column in row.data)
+    said = [f"the agent gets each row whole ({', '.join(columns):.300})"]
     if given.use_splits:
         by = " and ".join(layout.shown) or "all their columns (name those that make a task with --prompt)"
         said.append(f"rows are told apart for the splits by {by}")
