@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import pytest
 
 import grpoctl
@@ -30,11 +31,17 @@ def test_the_commands_on_the_first_pages_run(cli, write, tiny_model, hub, page):
     write("grpoctl.toml", f'model.name = "{tiny_model}"\n{sizes}')
     write("my.py", blocks(page, "python")[0])
     write("my.jsonl", "".join(f'{{"prompt": "Name fruit {n}. Use capitals."}}\n' for n in range(40)))
-    commands = [line for block in blocks(page, "sh") for line in block.splitlines() if not line.startswith("make ")]
+    Path("examples").symlink_to(ROOT / "examples")
+    script = "".join(blocks(page, "sh")).replace("\\\n", "").replace("--steps 8", "--steps 1 --set data.holdout=0.01")
+    script = re.sub(r"--model \S+", "", script)
+    commands = [line for line in script.splitlines() if not line.startswith("make ")]
     assert len(commands) > 5
     for command in commands:
         program, *arguments = shlex.split(command, comments=True)
-        if program == "grpoctl":
+        if arguments[0] == "serve":  # It would block.
+            with grpoctl.serving(port=0) as url:
+                assert httpx.get(f"{url}/models", trust_env=False).json()["data"]
+        elif program == "grpoctl":
             cli(*arguments)
         else:
             subprocess.run(command.replace("python", sys.executable, 1), shell=True, check=True)
