@@ -80,6 +80,8 @@ def _step(metrics: Mapping[str, float]) -> str:
         "groups_with_signal": f"signal {{:.0f}}/{metrics.get('groups', 0):.0f}",
         "tokens_per_second": "{:.0f} tokens/s",
     }
+    if "distill/kl" in metrics and not metrics["groups_with_signal"]:  # "signal 0" would say that nothing teaches.
+        del formats["groups_with_signal"]
     shown = [text.format(metrics[name]) for name, text in formats.items() if name in metrics]
     if metrics.get("step_scale", 1) < 1:
         shown.append(f"step scale {metrics['step_scale']:.2g}")

@@ -28,14 +28,15 @@ class LocalSource:
 
 def settled_source(home: Home, distill: DistillSettings, policy: ModelSettings) -> Layer:
     """Check a new run's source, and name it exactly. A URL stands for its server's model, until that is asked."""
+    check_endpoint(distill.server, None)
     if not distill.source:
         return {}
     if "://" in distill.source and distill.server not in (None, distill.source):
         raise UsageError("With distill.server, --distill-from names a model of that server, and is no URL.")
-    if server := distill.source if "://" in distill.source else distill.server:
-        check_endpoint(server, None)
-        return {"distill.server": server}
-    return {"distill.source": find_source(home, distill.source, policy).exact}
+    if "://" in distill.source:
+        check_endpoint(distill.source, None)
+        return {"distill.server": distill.source}
+    return {} if distill.server else {"distill.source": find_source(home, distill.source, policy).exact}
 
 
 def find_source(home: Home, name: str, policy: ModelSettings) -> LocalSource:
