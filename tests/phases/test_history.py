@@ -51,7 +51,7 @@ def training(playing):
 
 
 def drawn(run):
-    query = f"SELECT DISTINCT step, task_id FROM episodes WHERE run = '{run}' AND split = 'train'"
+    query = f"SELECT task_id FROM episodes WHERE run = '{run}' AND split = 'train' AND sample % 4 = 0"
     return [int(row["task_id"].removeprefix("train")) for row in grpoctl.sql(query)]
 
 
