@@ -12,6 +12,10 @@ from workload import BETA, GROUP, MODEL, RANK, RATE, Shape
 
 import grpoctl
 from grpoctl import Env, Message, Split, Step, Task
+from grpoctl.core.settings import TrainSettings
+
+# Neither TRL nor release 0.1.0 checks its updates, so steps are timed without that. learning_rates.py gives its cost.
+UNGUARDED = {"train.guard": False} if "guard" in TrainSettings.model_fields else {}
 
 
 class Words(Env):
@@ -54,6 +58,7 @@ def train(shape: Shape, steps: int, folder: Path, between_steps: Callable[[], ob
         "train": {"steps": steps, "groups_per_step": shape.groups, "learning_rate": RATE},
         "grpo.beta": BETA,
         "checkpoint.save_steps": 1,
+        **UNGUARDED,
     }
 
     def watch(event: grpoctl.Progress) -> None:

@@ -39,8 +39,8 @@ def test_the_commands_on_the_first_pages_run(cli, write, tiny_model, hub, page):
     for command in commands:
         program, *arguments = shlex.split(command, comments=True)
         if arguments[0] == "serve":  # It would block.
-            with grpoctl.serving(port=0) as url:
-                assert httpx.get(f"{url}/models", trust_env=False).json()["data"]
+            with grpoctl.serving(port=0) as served:
+                assert httpx.get(f"{served['base_url']}/models", trust_env=False).json()["data"]
         elif program == "grpoctl":
             cli(*arguments)
         else:
