@@ -15,24 +15,39 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby, pairwise
+from typing import Any
 
 import psutil
 import torch
 
 POLL_SECONDS = 0.2
 TOLERATED_CORES = 0.25
+OMP_PAUSE_SOFT = 1
 
 
 @functools.cache
 def yield_to_busy_processes() -> None:
     """Watch the load from now on, unless the user has said how the threads are to wait."""
     chosen = os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}
-    if sys.platform == "linux" and not chosen and (threads := torch.get_num_threads()) > 1:
-        with suppress(OSError):  # This torch has another OpenMP.
-            libgomp, cpus = ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD), os.sched_getaffinity(0)
-            spare = max(len(cpus) - threads, 0) + TOLERATED_CORES
-            contended = (load > spare for load in others_load(cpus))
-            threading.Thread(target=throttle, args=(libgomp, len(cpus), contended), daemon=True).start()
+    if (libgomp := _libgomp()) and not chosen and (threads := torch.get_num_threads()) > 1:
+        cpus = os.sched_getaffinity(0)
+        spare = max(len(cpus) - threads, 0) + TOLERATED_CORES
+        contended = (load > spare for load in others_load(cpus))
+        threading.Thread(target=throttle, args=(libgomp, len(cpus), contended), daemon=True).start()
+
+
+def release_team() -> None:
+    """End the calling thread's team until its next operation, as an idle one would throttle another thread's."""
+    if hasattr(libgomp := _libgomp(), "omp_pause_resource_all"):
+        libgomp.omp_pause_resource_all(OMP_PAUSE_SOFT)
+
+
+@functools.cache
+def _libgomp() -> Any:
+    """None where torch has another OpenMP."""
+    with suppress(OSError):
+        return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD) if sys.platform == "linux" else None
+    return None
 
 
 def throttle(libgomp: ctypes.CDLL, cpus: int, contended: Iterator[bool]) -> None:

@@ -16,6 +16,7 @@ import torch
 from ...core.episode import Episode
 from ...learning.learner import Update
 from ...learning.objectives.grpo import GrpoData
+from ...models.cpu.spinning import release_team
 from ...models.devices.room import needing_memory
 from ...models.policy import Policy
 from ...registry.grades import METRICS as SUCCESS_METRICS
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from .grpo import GrpoBatches
 
 GLANCE_SECONDS = 0.05
+LOCAL_GAP_EVERY = 10  # Steps. The local sampler shares its cores with that further pass, and cannot fall out of sync.
 
 
 class StepAhead(Source):
@@ -56,12 +58,15 @@ class StepAhead(Source):
         with self._weights.playing_older() as older:
             self._weights.open_sampler()  # It may compile or measure free memory, which it must do alone.
         played = threading.Event()
+        release_team()
         with ThreadPoolExecutor(1) as thread:
             try:
                 if older.network.device.type == "cpu":
                     thread.submit(await_free_cores, played)
                 updating = thread.submit(update)
+                thread.submit(release_team)
                 self._play_ahead(following)
+                release_team()
                 played.set()
                 wait([updating])
             except BaseException:
@@ -87,8 +92,9 @@ class StepAhead(Source):
         if at.step == 1 or batch.data.off_policy:  # The learner's own weights played it, or another run did.
             return batch
         own = [episode for group in batch.groups for episode in group if episode.turns and not episode.teacher]
-        temperature = self._source.run_log.settings.rollout.temperature
-        gap = {"sampler_gap": _sampler_gap(older, own[0], temperature)} if own else {}
+        settings = self._source.run_log.settings
+        due = settings.sampler.kind != "local" or at.step % LOCAL_GAP_EVERY == 2
+        gap = {"sampler_gap": _sampler_gap(older, own[0], settings.rollout.temperature)} if own and due else {}
         return batch._replace(data=replace(batch.data, lagged=True), metrics=batch.metrics | gap)
 
 

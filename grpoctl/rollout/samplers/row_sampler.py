@@ -7,6 +7,7 @@ from weakref import WeakSet
 
 import torch
 
+from ...models.cpu.spinning import release_team
 from ...models.network import Network
 from ...models.rows import Rows, prove_rows
 from .picking import pick_tokens
@@ -56,6 +57,7 @@ class RowSampler:
         self._running = [request for request in self._running if request not in finished]
         if not self._running:
             self._steps = iter(())
+            release_team()
         return finished
 
     def _decode(self, requests: list[Request]) -> Iterator[list[Request]]:

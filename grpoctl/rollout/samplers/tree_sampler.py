@@ -11,6 +11,7 @@ from functools import partial
 
 import torch
 
+from ...models.cpu.spinning import release_team
 from ...models.decoding.plain import Decoder, PlainDecoder
 from ...models.network import Network
 from ...models.prefix.attention import NewNodes
@@ -64,6 +65,8 @@ class TreeSampler:
             self._decoder.clear(expect_as_much=False)
             return []
         self._requests = [request for request in self._requests if request not in finished]
+        if not self._requests:
+            release_team()  # With `train.lag`, the update has the cores meanwhile.
         return finished
 
     @torch.inference_mode()
