@@ -49,11 +49,14 @@ def json_keys(value, path):
     return {f"{path}.{key}" for key in value}.union(*below)
 
 
+NO_PLACE = {inspect.Parameter.KEYWORD_ONLY: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+
+
 def signature(name, function):
     """An argument's place matters unless it is given by keyword alone, and so does its having a default."""
     parameters = enumerate(inspect.signature(function).parameters.values())
     return {
-        f"python {name}({'*' if p.kind is p.KEYWORD_ONLY else place}: {p.name}{'=' * (p.default is not p.empty)})"
+        f"python {name}({NO_PLACE.get(p.kind, place)}: {p.name}{'=' * (p.default is not p.empty)})"
         for place, p in parameters
     }
 

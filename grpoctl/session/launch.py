@@ -4,9 +4,12 @@ import atexit
 import os
 import sys
 from functools import cache
+from typing import TYPE_CHECKING
 
 from ..core.progress import log
-from ..core.settings import Settings
+
+if TYPE_CHECKING:
+    from ..core.settings import Settings
 
 
 def launched() -> bool:
@@ -29,7 +32,7 @@ def take_part() -> None:
     sys.exit(0)
 
 
-def import_loader(settings: Settings) -> None:
+def import_loader(settings: "Settings") -> None:
     """Import Unsloth, where it is the loader. It must come before whatever imports transformers, as users' code may."""
     if settings.model.loader == "unsloth" and not settings.rollout.policy:
         from ..models.unsloth_loader import import_unsloth

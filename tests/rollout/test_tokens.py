@@ -64,7 +64,7 @@ def test_only_the_policys_tokens_carry_loss(tiny_model):
     learner = make_learner(load(tiny_model))
     batch = batch_of(learner, [group], 0.1)
     accumulate(learner, batch)
-    assert [len(values) for values in batch._per_token["kl"]] == [12, 12]
+    assert [len(values) for values in batch._per_token["kl"].values()] == [12, 12]
 
 
 def test_a_restart_begins_a_context_of_its_own():

@@ -45,8 +45,11 @@ def test_what_a_model_writes_stays_text(scripted):
     assert chat("[red]a\tb\x1b[2J\x07:smile:").stdout == "A([red]a\tb\\x1b[2J\\x07:smile:)\n"
 
 
-def test_ctrl_c_ends_a_reply_and_the_history_keeps_what_was_shown():
-    async def respond(request):
+def test_ctrl_c_ends_a_reply_and_the_history_keeps_what_was_shown(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
+    async def respond(_):
         yield Delta("Once")
         signal.raise_signal(signal.SIGINT)
         await asyncio.Event().wait()
