@@ -118,7 +118,8 @@ def test_a_step_is_played_by_the_weights_two_before_and_held_out_tasks_by_its_ow
     assert players(home, model, "train", saved) == {1: [0], 2: [0], 3: [1], 4: [2]}
     assert players(home, model, "val", saved) == {step: [step] for step in range(5)}
     assert all(found == [step] for step, found in players(home, model, "test", saved).items())
-    assert [*series("sampler_gap")] == [1, 2] and max(series("sampler_gap").values()) < 1e-4
+    assert [*series("sampler_gap")] == ([1, 2, 3, 4] if served else [1, 2])
+    assert max(series("sampler_gap").values()) < 1e-4
     assert list(series("lag_gap")) == [2, 3, 4] and min(series("lag_gap").values()) > 1e-3
 
 
