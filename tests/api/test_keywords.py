@@ -37,7 +37,7 @@ def stored_tasks(run):
 def test_every_option_of_a_command_is_a_keyword_of_its_function():
     for name, command in typer.main.get_command(app).commands.items():
         if name not in ("demo", "chat"):
-            function = getattr(grpoctl, {"eval": "evaluate"}.get(name, name))
+            function = getattr(grpoctl, {"eval": "evaluate", "serve": "serving"}.get(name, name))
             known = {*inspect.signature(function).parameters, *(options_of(name) if name in PANELS else ())}
             flags = {keyword(option.opts[0]) for option in command.params if option.opts[0].startswith("--")}
             assert flags - known <= {"json", "hub"}, name
