@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -22,6 +23,7 @@ SHARED = {
 CASES = {
     "lora": {"grpo.beta": 0.1, "grpo.mini_batches": 2, "train.gradient_checkpointing": True},
     "idle": {"env.args.scored": 1},
+    "distill": {"env.args.scored": 1, "distill": {"source": "source", "weight": 0.5}},
     "full": {"lora.enabled": False, "grpo.beta": 0.1, "env.args.scored": 1, "train.max_grad_norm": 0.01},
     "overshoot": {"lora.enabled": False, "train.learning_rate": 1.0},
 }
@@ -54,7 +56,8 @@ SCRIPT = """
 """
 
 
-def test_two_processes_give_the_gradient_of_one_and_resume(home, write, tiny_model):
+def test_two_processes_give_the_gradient_of_one_and_resume(home, write, tiny_model, tiny_models):
+    shutil.copytree(tiny_models("qwen2"), "source")
     write("uneven.py", UNEVEN)
     runs = {
         f"{case}-{sharding}": SHARED | changes | {"model.name": tiny_model, "train.sharding": sharding}

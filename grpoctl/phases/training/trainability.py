@@ -107,7 +107,7 @@ def _check_distillation(settings: Settings) -> None:
         warnings.warn("distill.weight is 0, so --distill-from will have no effect.", stacklevel=1)
     for_rewards = {
         "--teacher": settings.teacher.policy,
-        "--curriculum history": settings.curriculum.kind == "history",
+        f"--curriculum {settings.curriculum.kind}": settings.curriculum.kind in ("history", "adaptive"),
         "grpo.refill_rounds": settings.grpo.refill_rounds,
         "reward.shuffle": settings.reward.shuffle,
     }
