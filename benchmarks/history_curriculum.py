@@ -15,15 +15,11 @@ from workload import ENVIRONMENT, MODEL
 
 import grpoctl
 
-GROUP, GROUPS_PER_STEP, EVAL_STEPS, MOST_STEPS = 8, 4, 4, 80
+GROUP, GROUPS_PER_VALIDATION, MOST_GROUPS, TARGET = 8, 16, 320, 0.35
 SETTINGS = {
     "model.name": MODEL,
     "env.name": f"{Path(__file__).with_name('word_puzzles.py')}:WordPuzzles",
     "rollout": {"num_generations": GROUP, "max_new_tokens": 1, "prefill": "The word is:", "max_concurrency": 256},
-}
-TRAINING = {
-    "train": {"steps": MOST_STEPS, "groups_per_step": GROUPS_PER_STEP, "learning_rate": 3e-4},
-    "eval": {"eval_steps": EVAL_STEPS, "val_tasks": None, "temperature": 1.0, "num_generations": GROUP},
 }
 ARMS = {
     "uniform": {},
@@ -37,7 +33,17 @@ class Reached(Exception):
     pass
 
 
-def train(settings: dict[str, Any], target: float) -> tuple[list[tuple[float, float]], float]:
+def training(size: int) -> dict[str, Any]:
+    return {
+        "train": {"steps": MOST_GROUPS // size, "groups_per_step": size, "learning_rate": 3e-4},
+        "eval": {"eval_steps": GROUPS_PER_VALIDATION // size, "val_tasks": None, "temperature": 1.0},
+        "eval.num_generations": GROUP,
+        "grpo.patience": MOST_GROUPS,
+        "checkpoint.save_steps": MOST_GROUPS,
+    }
+
+
+def train(settings: dict[str, Any]) -> tuple[list[tuple[float, float]], float]:
     """The tokens sampled and the success at each validation, and the share of groups that had signal."""
     steps: list[dict[str, float]] = []
     curve: list[tuple[float, float]] = []
@@ -48,24 +54,24 @@ def train(settings: dict[str, Any], target: float) -> tuple[list[tuple[float, fl
         elif event.stage == "Validation":
             tokens = sum(step["reply_tokens"] * step["groups"] * GROUP for step in steps)
             curve.append((tokens, event.metrics["val/success"]))
-            if steps and curve[-1][1] >= target:
+            if steps and curve[-1][1] >= TARGET:
                 raise Reached
 
     with suppress(Reached):
-        grpoctl.train(settings | TRAINING, config="", on_progress=watch)
-    return curve, sum(step["groups_with_signal"] for step in steps) / (len(steps) * GROUPS_PER_STEP)
+        grpoctl.train(settings, config="", on_progress=watch)
+    return curve, sum(step["groups_with_signal"] for step in steps) / sum(step["groups"] for step in steps)
 
 
-def measure(arm: str, seed: int, target: float) -> str:
+def measure(arm: str, seed: int, size: int) -> str:
     settings, collected = SETTINGS | {"run.seed": seed}, 0
     if arm == "collected":
         figures = grpoctl.collect(settings, config="", on_progress=lambda _: None)
         collected = figures["episodes"] * figures["mean_tokens"]
-    curve, signal = train(settings | ARMS[arm], target)
+    curve, signal = train(settings | training(size) | ARMS[arm])
     (before, low), (tokens, high) = curve[-2:]
-    cost = before + (tokens - before) * (target - low) / (high - low) if high >= target else tokens
+    cost = before + (tokens - before) * (TARGET - low) / (high - low) if high >= TARGET else tokens
     return (
-        f"{'' if high >= target else 'over '}{cost:.0f} tokens, {cost + collected:.0f} with any collect; "
+        f"{'' if high >= TARGET else 'over '}{cost:.0f} tokens, {cost + collected:.0f} with any collect; "
         f"{signal:.0%} of groups had signal ({' '.join(f'{success:.1%}' for _, success in curve)})"
     )
 
@@ -74,14 +80,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=[*ARMS])
-    parser.add_argument("--target", type=float, default=0.35)
+    parser.add_argument("--groups-per-step", type=int, choices=[1, 2, 4, 8, 16], default=1)
     asked = parser.parse_args()
     os.environ.update(ENVIRONMENT | dict(os.environ))
     for seed in asked.seeds:
         for arm in asked.arms:
             with tempfile.TemporaryDirectory() as folder:
                 os.environ["GRPOCTL_HOME"] = folder
-                print(f"seed {seed}, {arm}: {measure(arm, seed, asked.target)}", flush=True)
+                print(f"seed {seed}, {arm}: {measure(arm, seed, asked.groups_per_step)}", flush=True)
 
 
 if __name__ == "__main__":
