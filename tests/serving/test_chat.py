@@ -60,7 +60,8 @@ def test_ctrl_c_ends_a_reply_and_the_history_keeps_what_was_shown(request):
 
 
 def test_a_run_differs_from_its_start_which_is_the_base(cli, letters, tiny_model):
-    cli("train", *letters, "--name", "tuned", "--steps", 1, "--learning-rate", 0.05, "--holdout", 0)
+    large_step = ["--steps", 1, "--learning-rate", 0.05, "--set", "train.guard=false"]
+    cli("train", *letters, "--name", "tuned", *large_step, "--holdout", 0)
     base = chat("Hi\n", "--model", tiny_model, "--seed", 3, "--max-new-tokens", 6).stdout
     tuned, start = (
         chat("Hi\n", "--against", "tuned@0", "--seed", 3).stdout.removeprefix("tuned@1:\n").split("tuned@0:\n")
