@@ -224,3 +224,11 @@ def test_the_pool_reuses_the_slots_of_trees_that_are_gone_and_stays_near_its_nee
         peak = max(peak, len(slots))
         assert len(set(slots.tolist()) - {0}) == len(slots)
     assert peak < pool.size <= 1.26 * peak
+
+
+@pytest.mark.parametrize("wanted", [True, False])
+def test_sampler_compile_decides_whether_a_run_asks_for_the_compiled_step(cli, letters, monkeypatch, wanted):
+    asked = []
+    monkeypatch.setattr("grpoctl.models.decoding.proof.proven_decoder", asked.append)
+    cli("collect", *letters, "--set", "rollout.max_tasks=1", "--set", f"sampler.compile={wanted}")
+    assert bool(asked) == wanted

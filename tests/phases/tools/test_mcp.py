@@ -64,6 +64,12 @@ def test_a_read_only_server_is_shared_and_started_again_when_it_dies(rig, comman
     assert len(started()) == 3  # One listed the tools, and one died.
 
 
+def test_mcp_shared_gives_all_episodes_one_server_though_its_tools_write(rig, command):
+    options = {"mcp": command, "num_generations": 2, "max_concurrency": 1, "set": ["env.mcp_shared=true"]}
+    episodes = rig.play(rig.spelled(("add", {"amount": 2})), **options)
+    assert [rig.results(episode) for episode in episodes] == [["2"], ["4"]]
+
+
 def test_a_dead_server_is_an_error_and_a_resume_needs_the_same_tools(rig, command, write):
     write("p.py", f"def p(messages):\n    return {rig.spelled(('crash', {}))!r}")
     options = {"data": [{"prompt": "Go."}], "reward": "one.py:one", "num_generations": 1, "max_turns": 1}
