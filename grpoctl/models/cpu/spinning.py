@@ -45,8 +45,9 @@ def release_team() -> None:
 @functools.cache
 def _libgomp() -> Any:
     """None where torch has another OpenMP."""
-    with suppress(OSError):
-        return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD) if sys.platform == "linux" else None
+    if sys.platform == "linux":
+        with suppress(OSError):
+            return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
     return None
 
 

@@ -94,10 +94,9 @@ def _agent_hash(env: EnvSettings) -> str | None:
 
 
 def _env_imports_hash(env: EnvSettings) -> str | None:
-    named = scripts(env.agent_command or "", env.agent_folder or "") + [
-        file for cmd in env.mcp for file in scripts(cmd)
-    ]
-    return imports_hash(_files([env.name, env.agent, *env.tools, *map(str, named)]))
+    of_agent = scripts(env.agent_command or "", env.agent_folder or "")
+    of_servers = [file for command in env.mcp for file in scripts(command)]
+    return imports_hash(_files([env.name, env.agent, *env.tools, *map(str, of_agent + of_servers)]))
 
 
 def _files(specs: Iterable[str | None]) -> list[Path]:
