@@ -6,7 +6,9 @@ from typing import Any, get_origin
 from pydantic import ValidationError
 
 from .errors import UsageError, unknown
-from .settings import Settings
+from .mixture import naming
+from .settings import SOURCE_SECTIONS, Settings
+from .source_entries import MIX, NAME, by_name
 
 Layer = dict[str, Any]
 
@@ -15,6 +17,7 @@ MAX_DEPTH = 64
 FIELDS = {
     f"{section}.{name}": field
     for section, holder in Settings.model_fields.items()
+    if section != MIX
     for name, field in holder.annotation.model_fields.items()  # type: ignore[union-attr]
 }
 # These hold a user's own keys, which merge one by one.
@@ -29,7 +32,11 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Layer:
         key = f"{prefix}{name}"
         parts = key.split(".")
         setting = ".".join(parts[:2])
-        if isinstance(value, Mapping) and len(parts) < OPEN_DEPTH.get(setting, 2):
+        if key == MIX and not isinstance(value, Mapping):  # Like --env, a list sets aside what lies below it.
+            layer = {"env.name": MIX} | layer | flatten({MIX: by_name(value)})
+        elif parts[0] == MIX and parts[1:]:
+            layer |= _of_a_source(parts[1], {".".join(parts[2:]): value} if parts[2:] else value)
+        elif isinstance(value, Mapping) and len(parts) < OPEN_DEPTH.get(setting, 2):
             layer |= flatten(value, f"{key}.")
         elif setting in FIELDS and len(parts) == OPEN_DEPTH.get(setting, 2):
             layer[key] = _shallow(key, value)
@@ -40,6 +47,24 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Layer:
         else:
             raise unknown("setting", key, FIELDS)
     return layer
+
+
+def _of_a_source(name: str, values: Any) -> Layer:
+    if not isinstance(values, Mapping):
+        raise UsageError(f"{MIX}.{name} is not a setting. Write {MIX}.SOURCE.weight or {MIX}.SOURCE.SECTION.KEY.")
+    if not NAME.fullmatch(name):
+        raise UsageError(f"{name!r} cannot name a source. Use up to 64 letters, digits, dashes and underscores.")
+    with naming(name):
+        own = flatten({key: value for key, value in values.items() if key != "weight"})
+        if shared := without(own, *SOURCE_SECTIONS):
+            raise UsageError(f"{min(shared)} is for the whole run. Set it outside [[{MIX}]].")
+    weight = {"weight": values["weight"]} if "weight" in values else {}
+    return {f"{MIX}.{name}.{key}": value for key, value in (weight | own).items()}
+
+
+def plain_key(key: str) -> str:
+    """A source's setting as a plain run names it: `mix.maths.rollout.stop` is `rollout.stop`."""
+    return key.split(".", 2)[2] if key.startswith(f"{MIX}.") else key
 
 
 def _shallow(key: str, value: Any) -> Any:
@@ -65,9 +90,10 @@ def without(layer: Layer, *prefixes: str) -> Layer:
 def build(layer: Layer) -> Settings:
     nested: dict[str, Any] = {}
     for key, value in layer.items():
-        if key in ("rollout.stop", "env.mcp") and isinstance(value, str):  # Its commas and spaces are text.
+        own = plain_key(key)
+        if own in ("rollout.stop", "env.mcp") and isinstance(value, str):  # Its commas and spaces are text.
             value = [value]
-        elif key in FIELDS and get_origin(FIELDS[key].annotation) is list and isinstance(value, str | int):
+        elif own in FIELDS and get_origin(FIELDS[own].annotation) is list and isinstance(value, str | int):
             value = [item.strip() for item in str(value).split(",") if item.strip()]
         *tables, name = key.split(".")
         table = nested
@@ -78,7 +104,7 @@ def build(layer: Layer) -> Settings:
         return Settings.model_validate(nested)
     except ValidationError as error:
         first = error.errors()[0]
-        key = ".".join(map(str, first["loc"][:2]))
+        key = ".".join(map(str, first["loc"][: 4 if first["loc"][0] == MIX else 2]))
         raise UsageError(f"{key} cannot be {first['input']!r}: {first['msg'].removeprefix('Input ')}.") from error
 
 

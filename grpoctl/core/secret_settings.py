@@ -21,12 +21,15 @@ Secrets = dict[str, str]
 
 REFERENCE = "env:"
 MARK = re.compile(r"<secret (?P<number>number )?\$(?P<variable>GRPOCTL_\w+)>")
+OF_ANY_SOURCE = r"(?:mix\.[^.]+\.)?"
 # Settings that pass a user's own arguments on. The group holds those arguments' names.
 ARGUMENTS = re.compile(
-    r"(?:env\.(?:args|mcp|agent_command)|reward\.args\.[^.]*|\w+\.extra_body|(?:sandbox|sampler)\.arguments)((?:\..*)?)"
+    OF_ANY_SOURCE
+    + r"(?:env\.(?:args|mcp|agent_command)|reward\.args\.[^.]*|\w+\.extra_body|(?:sandbox|sampler)\.arguments)"
+    + r"((?:\..*)?)"
 )
 # A model reads these, so an example of a key or a URL in them is not taken for a real one.
-PROSE = ("rollout.system", "rollout.prefill", "rollout.chat_template_kwargs", "data.prompt", "judge.rubric")
+PROSE = re.compile(OF_ANY_SOURCE + r"(?:rollout\.(?:system|prefill|chat_template_kwargs)|data\.prompt|judge\.rubric)")
 
 
 def hidden(settings: Mapping[str, Any]) -> tuple[Table, Secrets]:
@@ -88,13 +91,13 @@ class _Marker:
             remember(os.environ.get(value.removeprefix(REFERENCE), ""))
         elif _named_secret(key, value) and not MARK.search(str(value)):
             return self._mark(key, value)
-        elif isinstance(value, str) and (ARGUMENTS.fullmatch(key) or ("://" in value and not key.startswith(PROSE))):
+        elif isinstance(value, str) and (ARGUMENTS.fullmatch(key) or ("://" in value and not PROSE.match(key))):
             return self._marked(key, value, secrets_in(value))
         return value
 
     def by_value(self, key: str, value: Any) -> Any:
         """Mark known secrets under any name, as the shell leaves them in `--env-arg header=$API_KEY`."""
-        if isinstance(value, str) and (ARGUMENTS.fullmatch(key) or key.startswith(PROSE)):
+        if isinstance(value, str) and (ARGUMENTS.fullmatch(key) or PROSE.match(key)):
             return self._marked(key, value, spans_of(distinctive(self._values), value))
         return value
 

@@ -210,6 +210,9 @@ class GrpoSettings(Section):
     use_bias_correction_kl: bool = about(True, "Weight the KL estimate by the ratio, so that its gradient is unbiased.")
     beta_final: NonNegative | None = about(None, "Beta moves linearly to this by the last step.")
     mask_truncated_completions: bool = about(False, "No loss from episodes that ran out of tokens, turns or time.")
+    balance_sources: bool = about(
+        True, "In a mixture, a source's share of the loss is its share of the groups. Off: long replies weigh more."
+    )
     refill_rounds: Repeats = about(0, "How often a step may draw new tasks in place of groups that tied.")
     patience: Count = about(20, "Fail after this many steps in a row without signal. 5 that all succeed end as solved.")
 
@@ -301,6 +304,24 @@ class CheckpointSettings(Section):
     greater_is_better: bool = about(True, "The direction of that metric.")
 
 
+class SourceSettings(Section):
+    """One source of a mixture, with the sections in which sources may differ."""
+
+    weight: NonNegative = about(1.0, "Its share of the groups, relative to the other sources. 0 only evaluates it.")
+    env: EnvSettings = Field(default_factory=EnvSettings)
+    data: DataSettings = Field(default_factory=DataSettings)
+    reward: RewardSettings = Field(default_factory=RewardSettings)
+    judge: JudgeSettings = Field(default_factory=JudgeSettings)
+    sandbox: SandboxSettings = Field(default_factory=SandboxSettings)
+    rollout: RolloutSettings = Field(default_factory=RolloutSettings)
+    curriculum: CurriculumSettings = Field(default_factory=CurriculumSettings)
+    teacher: TeacherSettings = Field(default_factory=TeacherSettings)
+    eval: EvalSettings = Field(default_factory=EvalSettings)
+
+
+SOURCE_SECTIONS = tuple(name for name in SourceSettings.model_fields if name != "weight")
+
+
 class Settings(Section):
     run: RunSettings = Field(default_factory=RunSettings)
     env: EnvSettings = Field(default_factory=EnvSettings)
@@ -322,3 +343,4 @@ class Settings(Section):
     warm_start: WarmStartSettings = Field(default_factory=WarmStartSettings)
     eval: EvalSettings = Field(default_factory=EvalSettings)
     checkpoint: CheckpointSettings = Field(default_factory=CheckpointSettings)
+    mix: dict[str, SourceSettings] = Field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Split = Literal["train", "val", "test"]
@@ -15,6 +15,7 @@ class Task:
     """One problem. `id` names its content and is the same in every release; `data` must be JSON.
 
     Reward functions receive each key of `data` as a column. `source` says where a user can find it (`file:line`).
+    `source_name` is set by a mixture, which stores each task as NAME/ID. Its environment sees neither.
     """
 
     id: str
@@ -23,6 +24,17 @@ class Task:
     difficulty: float | None = None
     scenario: str | None = None
     source: str | None = None
+    source_name: str | None = None
+
+    def of_source(self, name: str | None) -> "Task":
+        """The task as a mixture holds it, with an id that no other source has."""
+        return replace(self, id=f"{name}/{self.id}", source_name=name) if name else self
+
+    @property
+    def own(self) -> "Task":
+        """The task as its environment made it."""
+        name = self.source_name
+        return replace(self, id=self.id.removeprefix(f"{name}/"), source_name=None) if name else self
 
 
 def levels(tasks: Iterable[Task]) -> dict[str, list[Task]]:

@@ -15,7 +15,7 @@ from .home import Home, to_json
 
 GRADE = ("graded", "reward", "success", "outcome", "parts", "error", "info")
 ORDER = "step, split, group_index, sample"
-ADD_TASK = "INSERT OR IGNORE INTO task_records VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+ADD_TASK = "INSERT OR IGNORE INTO task_records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Filter:
     errors: bool = False
     text: str | None = None
     rank: Literal["best", "worst"] | None = None
+    source: str | None = None
 
 
 class EpisodeStore:
@@ -41,7 +42,7 @@ class EpisodeStore:
             for episode in episodes:
                 task, data = episode.task, to_json(scrubbed(dict(episode.task.data)))
                 about = (task.id, data, str(task.seed), task.difficulty, task.scenario, scrubbed(task.source))
-                db.execute(ADD_TASK, (self._run, episode.split, *about))
+                db.execute(ADD_TASK, (self._run, episode.split, *about, task.source_name))
                 grade = _grade(episode)
                 row = self._key(episode) | grade | {"as_played": to_json(grade)} | _transcript(episode)
                 self._warn_of_secrets(data, row["messages"])
@@ -154,6 +155,8 @@ class EpisodeStore:
 def _clauses(wanted: Filter) -> tuple[str, str]:
     """The WHERE and ORDER BY. A unary plus keeps SQLite from an index that saves a sort but reads the whole run."""
     where = [f"{column} = :{column}" for column in ("step", "split", "task_id") if getattr(wanted, column) is not None]
+    if wanted.source is not None:
+        where.append("source_name = :source")
     if wanted.errors:
         where.append("outcome = 'error'")  # Only a literal matches the partial index.
     if wanted.text:
@@ -191,7 +194,8 @@ def _transcript(episode: Episode) -> dict[str, Any]:
 
 def _task(row: Any) -> Task:
     data = scrubbed(json.loads(row["data"]))
-    return Task(row["task_id"], data, int(row["seed"]), row["difficulty"], row["scenario"], row["source"])
+    labels = (row[column] for column in ("difficulty", "scenario", "source", "source_name"))
+    return Task(row["task_id"], data, int(row["seed"]), *labels)
 
 
 def place_and_grade(row: Any) -> dict[str, Any]:

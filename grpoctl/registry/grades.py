@@ -19,9 +19,9 @@ METRICS += ["uniform/success"]
 def first_episodes(home: Home, run: str, step: int, split: str, limit: int) -> list[Episode]:
     """The policy's first episodes in one pass, with no reward until graded. By the index, so only `limit` are read."""
     rows = home.db.execute(
-        """SELECT step, split, task_id, group_index, sample, graded, outcome, parts, teacher, error, info,
+        """SELECT step, split, task_id, group_index, sample, graded, outcome, parts, teacher, error, info, source_name,
             CASE WHEN graded THEN reward END AS reward, CASE WHEN graded THEN success END AS success
-        FROM episode_records
+        FROM episode_records CROSS JOIN task_records USING (run, split, task_id)
         WHERE (run, step, split) = (?, ?, ?) AND NOT teacher ORDER BY group_index, sample LIMIT ?""",
         [run, step, split, limit],
     )
@@ -75,4 +75,5 @@ def withdraw_successes(home: Home, run: str) -> None:
 
 def _with_notes(row: Any) -> Episode:
     error = row["error"] and scrubbed_error(row["error"])
-    return Episode(Task(row["task_id"]), **place_and_grade(row), error=error, info=json.loads(row["info"]))
+    task = Task(row["task_id"], source_name=row["source_name"])
+    return Episode(task, **place_and_grade(row), error=error, info=json.loads(row["info"]))

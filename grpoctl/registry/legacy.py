@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ..core.mixture import split_key
+
 Result = dict[str, Any]
 
 HASH_TABLES = ("played_with", "hashes", "pins")
@@ -37,8 +39,9 @@ PHRASES = {
 
 def describe(key: str) -> str:
     """An input's key in words: `tasks:val` is "the val tasks"."""
-    kind, _, name = key.partition(":")
-    return PHRASES[kind].format(name)
+    source, own = split_key(key)
+    kind, _, name = own.partition(":")
+    return PHRASES[kind].format(name) + (f" (source {source})" if source else "")
 
 
 def shown_provenance(provenance: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,15 +9,16 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
 from ..core.errors import UsageError, unknown
+from ..core.mixture import keys_of
 from ..core.scrubbing import scrubbed_error
 from ..core.secret_settings import restored
 from .home import Home, refresh_runs, to_json
-from .legacy import with_stable_keys, with_unscored
+from .legacy import HASH_TABLES, with_stable_keys, with_unscored
 from .secrets import from_store, held, to_store
 
 JSON_COLUMNS = ("settings", "provenance", "result")
@@ -64,6 +65,20 @@ class Run:
     def hashes(self) -> dict[str, str]:
         """The hashes of all the inputs behind its episodes. A resume checks only those that the run reads itself."""
         return {**self.provenance.get("played_with", {}), **self.provenance["hashes"]}
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """The weight of each source of a mixture. Empty for a plain run."""
+        return {name: source["weight"] for name, source in self.settings.get("mix", {}).items()}
+
+    def for_source(self, name: str | None) -> "Run":
+        """The run with the settings and provenance of one source, as a plain run has them. Never store it."""
+        if name is None:
+            return self
+        own = {section: values for section, values in self.settings["mix"][name].items() if section != "weight"}
+        tables = {table: keys_of(self.provenance[table], name) for table in HASH_TABLES if table in self.provenance}
+        settings, provenance = self.settings | own | {"mix": {}}, keys_of(self.provenance, name) | tables
+        return replace(self, env=own["env"]["name"], settings=settings, provenance=provenance)
 
 
 def now() -> str:

@@ -46,7 +46,7 @@ def bare_episodes(home: Home, run: str, place: tuple[int, str] | None = None) ->
     """Episodes without messages, tokens or notes, in the order played: the run's, or those at a (step, split)."""
     rows = home.db.execute(
         f"""SELECT step, split, task_id, group_index, sample, graded, reward, success, outcome, parts, teacher,
-            data, difficulty, scenario
+            data, difficulty, scenario, source_name
         FROM episode_records CROSS JOIN task_records USING (run, split, task_id)
         WHERE run = ? {"AND (step, split) = (?, ?)" if place else ""} ORDER BY step, split, group_index, sample""",
         [run, *(place or ())],
@@ -55,7 +55,8 @@ def bare_episodes(home: Home, run: str, place: tuple[int, str] | None = None) ->
     episodes = []
     for row in rows:
         if (name := row["task_id"]) not in tasks:
-            tasks[name] = Task(name, json.loads(row["data"]), difficulty=row["difficulty"], scenario=row["scenario"])
+            labels = {column: row[column] for column in ("difficulty", "scenario", "source_name")}
+            tasks[name] = Task(name, json.loads(row["data"]), **labels)
         episodes.append(Episode(tasks[name], **place_and_grade(row)))
     return episodes
 
@@ -68,7 +69,7 @@ def episode_rows(home: Home, run: str) -> Iterator[dict[str, Any]]:
             info, seconds,
             (SELECT sum(json_array_length(value, '$.reply_ids'))
                 FROM json_each(CASE WHEN json_valid(turns) THEN turns END)) AS reply_tokens,
-            prompt_messages, messages
+            prompt_messages, messages, source_name AS source
         FROM episode_records CROSS JOIN task_records USING (run, split, task_id)
         WHERE run = ? ORDER BY step, split, group_index, sample""",
         [run],

@@ -61,11 +61,14 @@ MIGRATIONS = {
     """,
     "002_advantages": """
         ALTER TABLE episode_records ADD COLUMN advantage REAL;
+        ALTER TABLE task_records ADD COLUMN source_name TEXT;
         DROP VIEW episodes;
         CREATE VIEW episodes AS
             SELECT run, step, split, task_id, sample, CASE WHEN graded THEN reward END AS reward, outcome, error,
-                messages, CASE WHEN graded THEN success END AS success, parts, teacher, advantage
-            FROM episode_records
+                messages, CASE WHEN graded THEN success END AS success, parts, teacher, advantage,
+                (SELECT source_name FROM task_records AS task
+                    WHERE (task.run, task.split, task.task_id) = (played.run, played.split, played.task_id)) AS source
+            FROM episode_records AS played
     """,
 }
 
