@@ -36,7 +36,7 @@ def _cells(run: dict[str, Any]) -> list[object]:
 
 
 def sql(query: str, json: Json = False) -> None:
-    """Query the registry, read-only. Its views are runs, episodes and metrics."""
+    """Query the registry, read-only. Its views are runs, episodes, metrics and settings."""
     deliver(lambda: grpoctl.sql(query), json, _print_sql)
 
 

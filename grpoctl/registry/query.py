@@ -23,7 +23,8 @@ def query(home: Home, sql: str) -> list[dict[str, Any]]:
     except sqlite3.Error as error:
         if is_damage(error):
             raise
-        cure = "sql can only read" if "authoriz" in str(error) else "The views are runs, episodes and metrics"
+        views = "The views are runs, episodes, metrics and settings"
+        cure = "sql can only read" if "authoriz" in str(error) else views
         raise UsageError(f"The query failed: {error}. {cure}.") from error
     finally:
         home.db.set_authorizer(None)

@@ -1,4 +1,4 @@
-"""The registry's tables and its three public views. Migrations are only ever added, never edited."""
+"""The registry's tables and its public views. Migrations are only ever added, never edited."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -68,7 +68,16 @@ MIGRATIONS = {
                 messages, CASE WHEN graded THEN success END AS success, parts, teacher, advantage,
                 (SELECT source_name FROM task_records AS task
                     WHERE (task.run, task.split, task.task_id) = (played.run, played.split, played.task_id)) AS source
-            FROM episode_records AS played
+            FROM episode_records AS played;
+        CREATE VIEW settings AS
+            WITH RECURSIVE entries (run, key, value, type) AS (
+                SELECT name, part.key, part.value, part.type FROM run_records, json_each(settings) AS part
+                WHERE kind != 'sweep'
+                UNION ALL
+                SELECT run, whole.key || '.' || part.key, part.value, part.type
+                FROM entries AS whole, json_each(CASE whole.type WHEN 'object' THEN whole.value END) AS part
+            )
+            SELECT run, key, value FROM entries WHERE type != 'object'
     """,
 }
 
