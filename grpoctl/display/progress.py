@@ -28,7 +28,7 @@ class Display:
 
     def __call__(self, event: Progress) -> None:
         if event.run != self._run:
-            self._run = event.run
+            self._run, self._first = event.run, None
             say(f"Run {event.run}", "bold")
         if event.stage == "Validation":
             say(f"val  {event.done:>{len(str(event.total))}}/{event.total}  {_validation(event.metrics)}", "cyan")

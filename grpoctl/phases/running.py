@@ -1,6 +1,6 @@
 """The phases that make or continue a run. Each returns what its command prints with --json."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..core.errors import UsageError
@@ -81,18 +81,24 @@ def resume(
     stored = get_run(home, run)
     if steps is not None and stored.kind not in TRAINING_KINDS:
         raise UsageError(f"--steps extends training, and {run} is a {stored.kind} run.")
+    amend = amendment(home, stored, steps, settings)
+    if steps in (None, stored.settings["train"]["steps"]) and _owes_nothing(home, stored):
+        log.info(f"{run} is done.")
+        return with_full_paths(home, stored.result or {})
+    return with_full_paths(home, carry_on(home, run, WORK[stored.kind], on_progress, amend))
+
+
+def amendment(home: Home, stored: Run, steps: int | None, settings: Mapping[str, Any]) -> Callable[[Run], Run]:
+    """Check what a resume was asked to change, and give the function that stores it once the run is claimed."""
     before, asked = parse(stored.settings), flatten(settings)
     secrets = given_again(before, asked)
     machinery = moved(before, without(asked, *secrets))
-    if steps in (None, before.train.steps) and _owes_nothing(home, stored):
-        log.info(f"{run} is done.")
-        return with_full_paths(home, stored.result or {})
 
     def amend(claimed: Run) -> Run:
         layer = within(flatten(machinery.model_dump()), *MOVABLE) | secrets
-        return update_run(home, run, settings=changed(_extended(home, claimed, steps), layer).model_dump())
+        return update_run(home, stored.name, settings=changed(_extended(home, claimed, steps), layer).model_dump())
 
-    return with_full_paths(home, carry_on(home, run, WORK[stored.kind], on_progress, amend))
+    return amend
 
 
 def _owes_nothing(home: Home, run: Run) -> bool:

@@ -17,8 +17,8 @@ def validation_metric(name: str) -> str:
     return f"val/{name}" if name in ("reward", "success") else f"val/reward/{name}"
 
 
-def best_checkpoint(home: Home, run: Run) -> Stored | None:
-    """The best on `val`. Among equals, that with the fewest unscored episodes, and then the later.
+def validation_scores(home: Home, run: Run) -> dict[int, tuple[float, float]]:
+    """For each validated step, its score and minus its unscored episodes, so that a higher pair is a better one.
 
     An error counts as the worst validation, and an unscored episode as 0 or, if that is less, as the worst.
     """
@@ -32,8 +32,14 @@ def best_checkpoint(home: Home, run: Run) -> Stored | None:
     for step in scores.keys() & (errors + unscored).keys():
         total = scores[step] * scored[step] + worst * errors[step] + min(worst, 0.0) * unscored[step]
         scores[step] = total / (scored[step] + errors[step] + unscored[step])
+    return {step: (score, -unscored[step]) for step, score in scores.items()}
+
+
+def best_checkpoint(home: Home, run: Run) -> Stored | None:
+    """The best on `val`. Among equals, that with the fewest unscored episodes, and then the later."""
+    scores = validation_scores(home, run)
     validated = [stored for stored in stored_files(home, run.name, "checkpoint") if stored.step in scores]
-    return max(validated, key=lambda stored: (scores[step := stored.step or 0], -unscored[step], step), default=None)
+    return max(validated, key=lambda stored: (scores[step := stored.step or 0], step), default=None)
 
 
 def shipped_checkpoint(home: Home, run: Run) -> Stored | None:

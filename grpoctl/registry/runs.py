@@ -113,18 +113,29 @@ def lineage(home: Home, run: Run) -> list[Run]:
     return [*lineage(home, get_run(home, run.parent)), run] if run.parent else [run]
 
 
+def taken_names(home: Home) -> set[str]:
+    """In lower case, as some disks see them."""
+    return {row[0].lower() for row in home.db.execute("SELECT name FROM run_records")}
+
+
+def check_name(home: Home, name: str) -> None:
+    """Refuse a name that no new run can have."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+        raise UsageError(f"{name!r} cannot name a run. Use up to 64 letters, digits, dots, dashes and underscores.")
+    if name.lower() in taken_names(home):
+        raise UsageError(f"There is a run named {name}. Choose another --name, or: grpoctl resume {name}")
+    if _occupied(home, name):
+        raise UsageError(f"{home.folder(name)} holds files of no run. Move them, or choose another --name.")
+
+
 @contextmanager
 def create_run(home: Home, name: str | None, **columns: Any) -> Iterator[Run]:
     """Add a run, and hold its lock."""
-    if name is not None and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
-        raise UsageError(f"{name!r} cannot name a run. Use up to 64 letters, digits, dots, dashes and underscores.")
     with ExitStack() as locks:
         with home.transaction() as db:
-            taken = {row[0].lower() for row in db.execute("SELECT name FROM run_records")}  # As some disks see it.
-            if name is not None and name.lower() in taken:
-                raise UsageError(f"There is a run named {name}. Choose another --name, or: grpoctl resume {name}")
-            if name is not None and _occupied(home, name):
-                raise UsageError(f"{home.folder(name)} holds files of no run. Move them, or choose another --name.")
+            if name is not None:
+                check_name(home, name)
+            taken = taken_names(home)
             numbered = (f"run{n}" for n in itertools.count(len(taken) + 1))
             name = name or next(name for name in numbered if name not in taken and not _occupied(home, name))
             locks.enter_context(claim(home, name))

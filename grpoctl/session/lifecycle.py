@@ -1,8 +1,8 @@
 """Beginning and resuming a run, and recording how it ended."""
 
 import sqlite3
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +26,8 @@ from .session import Result, Session, Work
 from .settings.device import device_for
 from .settings.secrets import say_how_to_give_again, with_secrets
 from .weights import Weights
+
+TO_GO_ON = "To go on from here: grpoctl resume"
 
 
 def begin(
@@ -94,8 +96,23 @@ def carry_on(
             raise
 
 
-def _carry_out(home: Home, run: Run, start: Reference, work: Work, on_progress: OnProgress | None) -> Result:
+@contextmanager
+def recording_failure(home: Home, name: str) -> Iterator[None]:
+    """Store why the run stopped, and say how to go on."""
     try:
+        yield
+    except BaseException as error:
+        failed = isinstance(error, Exception)
+        with suppress(sqlite3.Error, OSError):  # On a full disk even this fails, and the run shows as interrupted.
+            update_run(home, name, status="failed" if failed else "interrupted", error=str(error) or None)
+        if not isinstance(error, UsageError):  # A sweep's advice replaces that of its candidate.
+            others = [note for note in getattr(error, "__notes__", []) if not note.startswith(TO_GO_ON)]
+            error.__notes__ = [*others, f"{TO_GO_ON} {name}"]
+        raise
+
+
+def _carry_out(home: Home, run: Run, start: Reference, work: Work, on_progress: OnProgress | None) -> Result:
+    with recording_failure(home, run.name):
         settings = with_secrets(parse(run.given_settings), run.kind)
         if run.kind != "rescore":
             import_loader(settings)
@@ -106,14 +123,7 @@ def _carry_out(home: Home, run: Run, start: Reference, work: Work, on_progress: 
             run_log.note(columns={} if run.kind == "rescore" else environment.announce_columns())
             with run_log.trackers:
                 result = {"run": run.name, **work(Session(run_log, environment, weights, rollouts))}
-        update_run(home, run.name, status="done", result=result)
-    except BaseException as error:
-        failed = isinstance(error, Exception)
-        with suppress(sqlite3.Error, OSError):  # On a full disk even this fails, and the run shows as interrupted.
-            update_run(home, run.name, status="failed" if failed else "interrupted", error=str(error) or None)
-        if not isinstance(error, UsageError):
-            error.add_note(f"To go on from here: grpoctl resume {run.name}")
-        raise
+        update_run(home, run.name, status="paused" if result.get("paused") else "done", result=result)
     return result
 
 

@@ -39,7 +39,8 @@ class Checkpoints:
 
     def after(self, at: Position) -> None:
         """Validate and save, where either is due."""
-        settings, last = self.run_log.settings, at.step == at.steps or at.ended
+        settings, pauses = self.run_log.settings, self.run_log.run.provenance.get("sweep", {}).get("pauses", ())
+        last = at.step in (at.steps, *pauses) or at.ended
         if validated := self.val and (last or _due(at.step, settings.eval.eval_steps)):
             self._validate(at.step)
         if last or validated or _due(at.step, settings.checkpoint.save_steps):

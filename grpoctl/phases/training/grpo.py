@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ...core.episode import Episode
-from ...core.errors import RunError
+from ...core.errors import RunError, UsageError
 from ...core.progress import log
 from ...core.seeds import derive_seed
 from ...learning import schedules
@@ -37,11 +37,14 @@ from .stored_groups import stored_groups
 from .trainability import check_grpo, check_start
 
 
-def run_training(session: Session) -> Result:
+def run_training(session: Session, until: int | None = None) -> Result:
+    """With `until`, one of the pauses that a sweep gave the run, it stops after that step and plays no test."""
     run_log, environment, weights, rollouts = session
     check_start(run_log.settings, weights.start)
     check_grpo(run_log.settings)
     splits, size = training_splits(run_log, environment, rollouts), run_log.settings.train.groups_per_step
+    if until and not splits.val:
+        raise UsageError("A sweep picks by reward on val, and there is none. Give --holdout above 0, or --eval-data.")
     if epochs := run_log.settings.train.num_train_epochs:
         run_log.amend({"train.steps": math.ceil(epochs * len(splits.train) / size), "train.num_train_epochs": None})
     run_log.note(steps_per_epoch=len(splits.train) / size)
@@ -59,7 +62,9 @@ def run_training(session: Session) -> Result:
     stopping = None if settings.distill.share else Stopping(patience, successes, steered)  # Ties do not end it.
     if settings.distill.share == 1 and not environment.rewardless:
         log.info("Only distillation trains, and the reward evaluates. To train on both: --set distill.weight=0.5")
-    at = train(run_log, objective, source, Checkpoints(run_log, weights, rollouts, splits.val), stopping)
+    at = train(run_log, objective, source, Checkpoints(run_log, weights, rollouts, splits.val), stopping, until)
+    if until:
+        return {"steps": at.step, "ended": at.ended and _ending(run_log, at, successes.defined), "paused": True}
     tested = final_test(run_log, weights, rollouts, splits.test)
     return {"steps": at.step, "ended": _ending(run_log, at, successes.defined), **tested}
 
@@ -147,7 +152,7 @@ def _ending(run_log: RunLog, at: Position, success_defined: bool) -> str:
         raise RunError(
             f"0 of {groups} groups have signal in the last {at.steps_without_signal} steps: each group's rewards "
             f"tie, so there is nothing to learn from.\n{cure} "
-            f"The checkpoint and its test are kept: grpoctl show {run_log.name}"
+            f"The checkpoint and any test are kept: grpoctl show {run_log.name}"
         )
     return at.ended or "finished"
 

@@ -17,13 +17,19 @@ from .stopping import Stopping
 
 
 def train(
-    run_log: RunLog, objective: Objective[Any], source: Source, checkpoints: Checkpoints, stopping: Stopping | None
+    run_log: RunLog,
+    objective: Objective[Any],
+    source: Source,
+    checkpoints: Checkpoints,
+    stopping: Stopping | None,
+    until: int | None = None,
 ) -> Position:
-    """Train from the last saved state to the last step, or until `stopping` ends the run."""
+    """Train from the last saved state to the step `until`, by default the last, unless `stopping` ends the run."""
     settings, steps = run_log.settings, run_log.settings.train.steps
+    until = until or steps
     learner, at = checkpoints.restore(objective)
-    run_log.report("Training", at.step, steps)
-    for step in range(at.step + 1, steps + 1):
+    run_log.report("Training", at.step, until)
+    for step in range(at.step + 1, until + 1):
         if at.ended and at.steps == steps:  # A run that ended early goes on if it has been given more steps.
             break
         began, at.step, at.steps = time.perf_counter(), step, _horizon(run_log, step)
@@ -32,18 +38,18 @@ def train(
             stopping.watch(at, batch.groups)
         rate = schedules.learning_rate(settings.train, step, at.steps)
         learn = partial(learner.update, batch.data, rate, derive_seed(settings.run.seed, "update", step))
-        update = source.during(learn, _following(run_log, at))
+        update = source.during(learn, _following(run_log, at, until))
         run_log.episodes.set_advantages(step, update.advantages)
         metrics = batch.metrics | update.metrics | {"learning_rate": rate} | _speed(began, batch)
         run_log.record(step, metrics)
-        run_log.report("Training", step, steps, metrics)
+        run_log.report("Training", step, until, metrics)
         checkpoints.after(at)
     return at
 
 
-def _following(run_log: RunLog, at: Position) -> Position | None:
+def _following(run_log: RunLog, at: Position, until: int) -> Position | None:
     """The position at which the next step begins, if one is to come."""
-    last = at.ended or at.step == run_log.settings.train.steps
+    last = at.ended or at.step == until
     return None if last else replace(deepcopy(at), step=at.step + 1, steps=_horizon(run_log, at.step + 1))
 
 
