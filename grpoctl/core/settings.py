@@ -200,16 +200,20 @@ class GrpoSettings(Section):
     epsilon: Positive = about(0.2, "The ratio's lower clip is 1 - epsilon.")
     epsilon_high: Positive | None = about(None, "The upper clip is 1 + this (for `cispo`, this). Unset: epsilon; 5.")
     delta: Annotated[float, Field(gt=1)] | None = about(None, "Caps the ratio where the advantage is negative.")
-    importance_sampling_level: Literal["token", "sequence"] = about("token", "`sequence` is GSPO.")
+    importance_sampling_level: Literal["token", "sequence"] = about(
+        "token", "`sequence` is GSPO: every token has its episode's mean log-ratio."
+    )
     importance_sampling_cap: Positive | None = about(
-        None, "Weight each token by learner over sampler probability, truncated here. Unset: no correction."
+        None, "Weight each token by learner over sampler probability, truncated here. Unset: 2 with a lag, else none."
     )
     num_iterations: Width = about(1, "Passes over each step's episodes.")
-    mini_batches: Width = about(1, "Updates in each pass, each on a share of the groups.")
+    mini_batches: Width = about(1, "Updates in each pass, each on a share of the groups, with its loss times this.")
     beta: NonNegative | None = about(None, "Weight of the KL penalty. Unset: 0.04 from an adapter, unless distilling.")
     use_bias_correction_kl: bool = about(True, "Weight the KL estimate by the ratio, so that its gradient is unbiased.")
     beta_final: NonNegative | None = about(None, "Beta moves linearly to this by the last step.")
-    mask_truncated_completions: bool = about(False, "No loss from episodes that ran out of tokens, turns or time.")
+    mask_truncated_completions: bool = about(
+        False, "No loss from episodes that ran out of tokens, turns or time. They still count in the baseline."
+    )
     balance_sources: bool = about(
         True, "In a mixture, a source's share of the loss is its share of the groups. Off: long replies weigh more."
     )
@@ -253,7 +257,7 @@ class TrainSettings(Section):
     groups_per_step: Width = about(4, "Tasks in each step.")
     learning_rate: Positive | None = about(None, "Unset: 1e-4 for a LoRA, 1e-6 for all weights.")
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = about("constant", "The rate after the warm-up.")
-    warmup_ratio: Share = about(0.0, "The share of steps over which the rate rises.")
+    warmup_ratio: Share = about(0.0, "The share of steps, rounded up, over which the rate rises in a line.")
     adam_beta1: Share = about(0.9, "AdamW.")
     adam_beta2: Share = about(0.999, "AdamW.")
     adam_epsilon: Positive = about(1e-8, "AdamW.")
@@ -299,7 +303,9 @@ class EvalSettings(Section):
 
 class CheckpointSettings(Section):
     save_steps: Count = about(10, "Save every this many steps, at each validation and at the end.")
-    save_total_limit: Count | None = about(2, "Keep the last this many, the best, and any that a run started from.")
+    save_total_limit: Count | None = about(
+        2, "Keep the last this many, the best, and any that a run starts or distils from."
+    )
     metric_for_best_model: str = about("reward", "`reward`, `success` or a reward part, on `val`.")
     greater_is_better: bool = about(True, "The direction of that metric.")
 
