@@ -1,6 +1,6 @@
 """How often the 95% intervals hold the truth, and how often equal policies get a verdict, by simulation.
 
-Prints the tables of docs/statistics.md. Every scenario's true value is known in closed form.
+docs/measurements.md sums its tables up. Every scenario's true value is known in closed form.
 """
 
 import argparse

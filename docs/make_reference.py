@@ -1,10 +1,11 @@
 """Writes the reference pages from the code: python docs/make_reference.py"""
 
+import ast
 import dataclasses
 import inspect
 import json
 import re
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -18,18 +19,17 @@ from grpoctl.core.layers import FIELDS
 HEAD = """# Settings
 
 `python docs/make_reference.py` writes this page from the code. Give any setting with `--set SECTION.KEY=VALUE` or in a
-TOML file; [commands](commands.md#settings) says which source wins. An environment or a recipe may change the defaults
+TOML file; [Runs](../runs.md#settings) says which source wins. An environment or a recipe may change the defaults
 below, and `grpoctl show RUN --json` prints those that a run used.
 """
 OPTIONS_HEAD = """# Options
 
-`python docs/make_reference.py` writes this page from the code. [Commands](commands.md) explains what they do together.
-Every command but `chat` takes `--json`.
+`python docs/make_reference.py` writes this page from the code. Every command but `chat` takes `--json`.
 """
 API_HEAD = """# Python API
 
 `python docs/make_reference.py` writes this page from `grpoctl.__all__`, which is the whole public API. A command's
-function returns what `--json` prints. [From Python](python.md) shows them in use.
+function returns what `--json` prints. [The guide](../python.md) shows them in use.
 """
 
 
@@ -82,12 +82,21 @@ def api_page() -> str:
         lines += [
             f"{text}\n" for text in (summary, details if first == name else details and f"See `{first}`.") if text
         ]
-        methods = {key: item for key, item in vars(value).items() if inspect.isfunction(item) and key[0] != "_"}
-        lines += [
-            f"- `{key}{_signature(m)}` {' '.join((m.__doc__ or '').split())}".strip() for key, m in methods.items()
-        ]
-        lines += [""] * bool(methods)
+        if members := _members(value) if inspect.isclass(value) else {}:
+            lines += [*(f"- `{key}` {' '.join((text or '').split())}".strip() for key, text in members.items()), ""]
     return "\n".join(lines)
+
+
+def _members(kind: type) -> dict[str, str | None]:
+    """Public methods, properties and documented attributes. Only the source has an attribute's docstring."""
+    public = {key: item for key, item in vars(kind).items() if key[0] != "_"}
+    members = {f"{key}{_signature(item)}": item.__doc__ for key, item in public.items() if inspect.isfunction(item)}
+    members |= {key: item.__doc__ for key, item in public.items() if isinstance(item, property) and item.__doc__}
+    for pair in pairwise(ast.parse(inspect.getsource(kind)).body[0].body):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(id=key)), ast.Expr(value=ast.Constant(value=text)):
+                members[key] = text
+    return members
 
 
 def _signature(value: Any) -> str:
@@ -102,4 +111,4 @@ PAGES = {"settings.md": settings_page, "options.md": options_page, "api.md": api
 
 if __name__ == "__main__":
     for file, render in PAGES.items():
-        Path(__file__).with_name(file).write_text(render())
+        (Path(__file__).with_name("reference") / file).write_text(render())

@@ -1,69 +1,75 @@
+"""What the manual names must exist. `phases/test_guides.py` runs its commands."""
+
 import re
 import runpy
 import shlex
-import subprocess
-import sys
-from pathlib import Path
 
-import httpx
 import pytest
+import typer
+from pages import PAGES, ROOT, WRITTEN, blocks, commands, prose
 
-import grpoctl
-from grpoctl.core.layers import build
-from grpoctl.inputs.config import read_config
+from grpoctl.cli import app
+from grpoctl.core.layers import FIELDS, flatten
 
-ROOT = Path(__file__).parents[1]
+COMMANDS = typer.main.get_command(app).commands
+FLAGS = {name: {flag for p in c.params for flag in p.opts + p.secondary_opts} for name, c in COMMANDS.items()}
+OTHER_FLAGS = {"--help", "--disable-usage-stats"}  # Click's and Ray's, then SGLang's.
+OTHER_FLAGS |= {"--enable-lora", "--max-lora-rank", "--lora-target-modules", "--enable-deterministic-inference"}
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def anchors(page):
+    """As GitHub makes them of headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """Each link's path from the root, and its anchor."""
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose(page)):
+        yield str(((ROOT / page).parent / path).resolve().relative_to(ROOT)) if path else page, anchor
+
+
+def leads_somewhere(path, anchor):
+    return (ROOT / path).exists() and (not anchor or anchor in anchors(path))
 
 
 def test_the_reference_pages_are_current():
     for name, render in runpy.run_path(str(ROOT / "docs/make_reference.py"))["PAGES"].items():
-        assert (ROOT / "docs" / name).read_text() == render(), "Run: python docs/make_reference.py"
+        assert (ROOT / "docs/reference" / name).read_text() == render(), "Run: python docs/make_reference.py"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/quick-start.md"])
-def test_the_commands_on_the_first_pages_run(cli, write, tiny_model, hub, page):
-    """A project's config swaps in a tiny model. `make` is what runs this test."""
-    sizes = "rollout.max_new_tokens = 6\ntrain.steps = 2\ntrain.groups_per_step = 1\n"
-    write("grpoctl.toml", f'model.name = "{tiny_model}"\n{sizes}')
-    write("my.py", blocks(page, "python")[0])
-    write("my.jsonl", "".join(f'{{"prompt": "Name fruit {n}. Use capitals."}}\n' for n in range(40)))
-    Path("examples").symlink_to(ROOT / "examples")
-    script = "".join(blocks(page, "sh")).replace("\\\n", "").replace("--steps 8", "--steps 1 --set data.holdout=0.01")
-    script = re.sub(r"--model \S+", "", script)
-    commands = [line for line in script.splitlines() if not line.startswith("make ")]
-    assert len(commands) > 5
-    for command in commands:
-        program, *arguments = shlex.split(command, comments=True)
-        if arguments[0] == "serve":  # It would block.
-            with grpoctl.serving(port=0) as served:
-                assert httpx.get(f"{served['base_url']}/models", trust_env=False).json()["data"]
-        elif program == "grpoctl":
-            cli(*arguments)
-        else:
-            subprocess.run(command.replace("python", sys.executable, 1), shell=True, check=True)
+def test_links_lead_to_a_file_and_a_heading():
+    assert [(page, *link) for page in PAGES for link in links(page) if not leads_somewhere(*link)] == []
 
 
-def test_the_config_for_trls_users_is_sound(write):
-    assert build(read_config(write("a.toml", blocks("docs/from-trl.md", "toml")[0]))).grpo.beta == 0.04
+def test_the_readme_and_the_list_of_environments_link_to_every_page():
+    linked = {path for index in ("README.md", "docs/environments/README.md") for path, _ in links(index)}
+    assert set(PAGES[1:]) - linked == set()
 
 
-def test_links_lead_somewhere_and_the_readme_lists_every_page():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = {page: re.findall(r"\]\((?!http)([^)#]+)", page.read_text()) for page in pages}
-    assert [(page.name, link) for page in pages for link in links[page] if not (page.parent / link).exists()] == []
-    assert {ROOT / link for link in links[pages[0]]} >= set(pages[1:])
+def test_the_pages_that_the_source_cites_exist():
+    folders = ("grpoctl", "envs", "rewards", "templates", "examples", "benchmarks", "tests")
+    files = [file for folder in folders for file in (ROOT / folder).rglob("*") if file.suffix in (".py", ".toml")]
+    cited = {found for file in files for found in re.findall(r"\b(docs/[\w/-]+\.md)#?([\w-]*)", file.read_text())}
+    assert cited and [found for found in cited if not leads_somewhere(*found)] == []
 
 
-def test_the_example_environment_passes_its_check(cli, write, tiny_model):
-    write("guess.py", blocks("docs/environments.md", "python")[0])
-    assert cli.json("check", "--env", "guess.py:Guess", "--env-arg", "size=4", "--model", tiny_model)["passed"]
+@pytest.mark.parametrize("page", WRITTEN)
+def test_the_options_settings_and_files_that_a_page_names_exist(page):
+    spans = [span for span in re.findall(r"`([^`]+)`", prose(page)) if not span.startswith(("pip ", "pytest "))]
+    files = {path for span in spans for path in re.findall(r"^[\w/]+/\w+\.py\b", span)}
+    assert [path for path in files if not any((ROOT / top / path).exists() for top in (".", "grpoctl"))] == []
+
+    ours = " ".join(span for span in spans if not re.match(r"[\w/]+\.py ", span))
+    assert set(re.findall(r"(?<![\w-])--[\w-]+", ours)).difference(*FLAGS.values(), OTHER_FLAGS) == set()
+    sections = "|".join({key.partition(".")[0] for key in FIELDS})
+    assert set(re.findall(rf"(?<![\w./])(?:{sections})\.(?!py\b|jsonl?\b|png\b)\w+", ours)) - set(FIELDS) == set()
 
 
-def test_the_python_pages_script_runs(write, tiny_model):
-    write("grpoctl.toml", f'model.name = "{tiny_model}"\ntrain.groups_per_step = 1')
-    runpy.run_path(write("my.py", blocks("docs/python.md", "python")[0]), run_name="__main__")
-    assert grpoctl.show("mine")["result"]["steps"] == 3
+@pytest.mark.parametrize("page", WRITTEN)
+def test_even_a_command_that_no_test_runs_has_real_options_and_settings(page):
+    for command in (line for block in blocks(page, "sh") for line in commands(block)):
+        if "grpoctl" in (words := shlex.split(command, comments=True)):
+            name, *arguments = words[words.index("grpoctl") + 1 :]
+            assert {word for word in arguments if word.startswith("--")} <= FLAGS[name], command
+            flatten(dict.fromkeys(re.findall(r"--set '?([\w.]+)=", command)))

@@ -86,7 +86,7 @@ def is_damage(error: sqlite3.Error) -> bool:
 def _damaged(file: Path, cause: str) -> RunError:
     return RunError(
         f"The registry {file} is damaged: {cause}.\nPut back a copy, or move {file.name}* out of that folder to begin "
-        "a new one. The checkpoints in runs/ still load with --adapter FOLDER. To salvage runs, see docs/registry.md."
+        "a new one. The checkpoints in runs/ still load with --adapter FOLDER. To salvage runs, see docs/runs.md."
     )
 
 

@@ -1,4 +1,4 @@
-"""The ways in which a run goes wrong, one rule for each. They are listed in docs/reports.md."""
+"""The ways in which a run goes wrong, one rule for each. docs/results.md#diagnosis names them."""
 
 import math
 from collections import Counter, defaultdict

@@ -1,4 +1,4 @@
-"""What a set of episodes adds up to. The methods are described in docs/statistics.md."""
+"""What a set of episodes adds up to. The methods are described in docs/results.md."""
 
 import math
 import re

@@ -11,10 +11,10 @@ import pytest
 from agent.agent_rig import alive
 from agent.test_agent_faults import ASK
 from gateway_clients import Chat
+from pages import blocks
 from phases.test_judge import attempts
 from phases.test_resume import adapter, assert_same_adapter, record
 from rollout.test_tool_calls import chat_for
-from test_docs import blocks
 from tool_model import MIN_P
 
 import grpoctl
