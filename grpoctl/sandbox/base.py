@@ -33,11 +33,13 @@ class Sandbox(Protocol):
 
     workdir: str
     python: str
+    """The command that starts its Python."""
 
     def run(self, command: Sequence[str], timeout: float, env: Mapping[str, str] | None = None) -> Completed:
         """Run a command with an empty stdin. Nothing that it started outlives it."""
 
-    def start(self, command: Sequence[str], env: Mapping[str, str] | None = None) -> Process: ...
+    def start(self, command: Sequence[str], env: Mapping[str, str] | None = None) -> Process:
+        """Start a process that stays. Its `ask(line, timeout)` gives the next line, or None once it is dead."""
 
     def write(self, files: Mapping[str, bytes]) -> None:
         """Put files in, making their folders and replacing what is in the way. A full disk raises OSError."""

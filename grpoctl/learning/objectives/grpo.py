@@ -19,6 +19,8 @@ from ..batches import Example
 from ..learner import Advantages, Learner, Objective, Plan, Results
 from ..scoring import Scores
 
+# A lag is corrected for by a capped weight. Clipping against the sampler's log-probs instead would drop the tokens that
+# the last step already moved, and leave the ratio unbounded where the advantage is negative.
 LAG_CAP = 2.0
 NOTHING_FINISHED = (
     "No episode of a step finished, so grpo.mask_truncated_completions left nothing to train on. "
