@@ -16,14 +16,19 @@ from .unconfined import open_unconfined, remove_folders
 
 
 def open_sandbox(
-    context: Context, image: str | None = None, workdir: str | None = None, libraries: Sequence[Path] = ()
+    context: Context,
+    image: str | None = None,
+    workdir: str | None = None,
+    libraries: Sequence[Path] = (),
+    confined: bool = True,
 ) -> Sandbox:
     """A new sandbox, which is also a context manager.
 
     Without `image`, its Python imports the standard library, pytest and `libraries` (host folders of installed
     packages), and nothing else. `--sandbox none` ignores `workdir`, so use the sandbox's own attribute.
+    `confined=False` keeps only the limits and the clean-up, as `--sandbox none` does. It is not for a policy's code.
     """
-    kind: str = context.sandbox.kind
+    kind: str = context.sandbox.kind if confined else "none"
     if kind in ENGINES or (kind == "auto" and image):
         kind = find_engine(ENGINES if kind == "auto" else [kind])
     elif kind == "auto":
@@ -37,6 +42,8 @@ def open_sandbox(
     if kind == "bubblewrap":
         return open_bubblewrap(context, workdir, folders)
     if kind == "none":
+        if confined:
+            warnings.warn("--sandbox none: the policy's code runs with your rights, files and network.", stacklevel=1)
         return open_unconfined(context, folders)
     if kind == "kubernetes":
         return open_pod(context, image, workdir, folders)

@@ -2,7 +2,6 @@
 
 import sys
 import tempfile
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from .supervised import PYTHON_ARGUMENTS, Layout, Supervised, launch
 
 
 def open_unconfined(context: Context, libraries: Sequence[Path]) -> Supervised:
-    warnings.warn("--sandbox none: the policy's code runs with your rights, files and network.", stacklevel=1)
     root = str(Path(tempfile.mkdtemp(prefix=_prefix(context))).resolve())
     layout = Layout(f"{root}/work", [str(path) for path in libraries], temporary=f"{root}/tmp", root=root)
 
