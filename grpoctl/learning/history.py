@@ -16,6 +16,7 @@ from .advantages import has_signal
 POWER = 2  # A task is drawn in proportion to this power of its expected variance.
 PRIOR = 0.25  # How many groups of a task's own the results of its kind are worth.
 KEPT = 0.5  # What remains of a task's earlier results when it has a new one.
+AFTER_TIE = 0.5  # What remains of a kind's chance for each tie since its last step with signal.
 CAP = 0.95  # Variances above this quantile count as that, so that one wild reward does not take over the draws.
 
 
@@ -44,6 +45,7 @@ class History:
         self._tasks, self._group_size, self._half_life = tasks, group_size, half_life
         self._places = {task.id: place for place, task in enumerate(tasks)}
         self._kinds = np.array(_kinds(tasks))
+        self._ties = np.zeros(self._kinds.max() + 1)
         self._moves = 0
         self._variances, self._groups, self._as_of = (np.zeros(len(tasks)) for _ in range(3))
         self._weights: np.ndarray | None = None
@@ -55,7 +57,12 @@ class History:
             old = KEPT * self._groups[place] * 0.5 ** ((self._moves - self._as_of[place]) / self._half_life)
             self._variances[place] = (old * self._variances[place] + new * variance) / (old + new)
             self._groups[place], self._as_of[place] = old + new, self._moves
-        self._moves += trained and any(result.variance for result in results)
+        if trained:  # A kind can be learnt in a few steps, long before its results have faded.
+            kinds = [self._kinds[self._places[result.task_id]] for result in results]
+            with_signal = [kind for kind, result in zip(kinds, results, strict=True) if result.variance]
+            np.add.at(self._ties, kinds, 1)
+            self._ties[with_signal] = 0
+            self._moves += bool(with_signal)
         self._weights = None
 
     @property
@@ -65,8 +72,8 @@ class History:
     def draw(self, seed: int, taken: Iterable[str] = ()) -> Task | None:
         """Draw a task other than those `taken`, if one is left."""
         if self._weights is None:
-            expected = self.expected()
-            self._weights = (expected / (expected.max() or math.inf)) ** POWER
+            expected, ties = self.expected(), self._ties - self._ties.min()
+            self._weights = (expected / (expected.max() or math.inf)) ** POWER * AFTER_TIE ** ties[self._kinds]
         weights = self._weights.copy()
         weights[[self._places[task_id] for task_id in taken]] = 0
         totals = weights.cumsum()

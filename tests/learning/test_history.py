@@ -17,7 +17,7 @@ def history_of(groups, tasks="abcd", half_life=10):
     return history
 
 
-@pytest.mark.parametrize(("world", "most"), list(zip(WORLDS, [0.55, 0.3, 0.2, 0.6, 1.2], strict=True)))
+@pytest.mark.parametrize(("world", "most"), list(zip(WORLDS, [0.55, 0.3, 0.2, 0.6, 1.2, 0.7], strict=True)))
 def test_a_simulated_policy_learns_from_fewer_groups_where_many_tie_and_loses_little_where_none_do(world, most):
     history, uniform = (sum(groups_to_learn(WORLDS[world], seed, on) for seed in range(12)) for on in (True, False))
     print(f"{world}: {history / uniform:.2f}")
@@ -69,6 +69,21 @@ def test_an_unplayed_task_is_judged_by_its_scenario_or_level(label):
         [(str(n), TIED if n % 2 else MIXED) for n in range(10)], tasks
     ).expected()
     assert like_the_mixed > 5 * like_the_tied > 0
+
+
+def test_each_tie_halves_the_chance_of_its_kind_until_that_has_signal_again():
+    tasks = [Task(f"{kind}{n}", scenario=kind) for kind in "xy" for n in range(9)]
+    history = history_of([("x0", MIXED), ("y0", MIXED)], tasks)
+
+    def discount():
+        x, y = (history.expected() ** 2).reshape(2, 9).sum(axis=1)
+        drawn = Counter(history.draw(seed).scenario for seed in range(4000))
+        return drawn["x"] / drawn["y"] / (x / y)
+
+    history.add(spreads([("x1", TIED), ("x2", TIED)]))
+    assert discount() == pytest.approx(1 / 4, rel=0.15)
+    history.add(spreads([("x3", MIXED), ("x4", TIED)]))
+    assert discount() == pytest.approx(1, rel=0.15)
 
 
 @pytest.mark.parametrize("share", [0.01, 0.25, 0.3, 1])
