@@ -17,18 +17,29 @@ HYBRID = {
     "linear_num_value_heads": 4,
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_ssm": 128, "mamba_d_state": 8, "mamba_chunk_size": 8}
+MAMBA_2 = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8}
+MAMBA = {**MAMBA_2, "mamba_d_ssm": 128, "mamba_chunk_size": 8}
+WINDOW = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6, "head_dim": 16}
+SHARED_KEYS = {"layer_types": WINDOW["layer_types"] * 2, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
 ARCHITECTURES = {
     "llama": ("llama", {}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 16}),
     "sliding": ("mistral", {"sliding_window": 6}),
+    "gemma2": ("gemma2", {**WINDOW, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 16}),
+    "gemma3": ("gemma3_text", WINDOW),
+    "gemma4": ("gemma4_text", {**WINDOW, **SHARED_KEYS, "global_head_dim": 32, "vocab_size_per_layer_input": 263}),
+    "gpt_oss": ("gpt_oss", {**WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2}),
+    "phimoe": ("phimoe", {"sliding_window": 6, "num_local_experts": 2}),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "granite_hybrid": ("granitemoehybrid", {**MAMBA_2, "layer_types": ["mamba", "attention"], "num_local_experts": 0}),
     "hybrid": ("qwen3_5_text", HYBRID),
     "hybrid_moe": ("qwen3_5_moe_text", {**HYBRID, **EXPERTS, "shared_expert_intermediate_size": 16}),
     "moe": ("qwen3_moe", {"head_dim": 16, **EXPERTS}),
     "mamba": ("mamba", {"state_size": 8}),
     "falcon_h1": ("falcon_h1", {**MAMBA, "head_dim": 16, "lm_head_multiplier": 0.5}),
     "granite": ("granitemoehybrid", {"layer_types": ["attention"] * 2, "num_local_experts": 0, "logits_scaling": 4}),
+    "llama4": ("llama4_text", {"head_dim": 16, "moe_layers": [], "intermediate_size_mlp": 64}),
     "diffllama": ("diffllama", {}),
     "laguna": ("laguna", {"head_dim": 16, **EXPERTS, "shared_expert_intermediate_size": 16}),
     "rwkv": ("rwkv", {}),

@@ -14,9 +14,12 @@ from .cpu.choice import Forward, choose_passes
 from .cpu.spinning import yield_to_busy_processes
 from .devices.grouped_heads import mend_sdpa
 from .logprobs import CHUNK_LOGITS, chosen_logprobs
-from .prefix.attention import IMPLEMENTATION, NewNodes, WholeTree
+from .prefix.attention import NewNodes, WholeTree, tree_mask
 from .prefix.chunked import ChunkedTree
 from .prefix.flex import FlexProof, FlexTree, failure
+from .prefix.layers import RECURRENT, has_window, kinds_of, known_obstacle, narrowed, switch_back, switch_to_trees
+from .prefix.recurrent import checking_gradients
+from .prefix.runs import SHORTEST, Runs
 from .prefix.stores import NodeStore, PrefixStore
 from .prefix.tree import PrefixTree
 from .transfer import send
@@ -44,6 +47,8 @@ class Network:
         self.dtype = dtype
         self.device: torch.device = model.device
         self.config = model.config.get_text_config()
+        self.recurrent = bool(kinds_of(self.config) & RECURRENT)
+        self.tree_mask = tree_mask(has_window(self.config), self.device)
         self.tokens_computed = 0
         self.checkpointing = False
         self.chunk_logits = CHUNK_LOGITS
@@ -62,7 +67,8 @@ class Network:
         self.shares_prefixes = share_prefixes and not obstacle
         plain_cpu = self.device.type == "cpu" and dtype == model.dtype == torch.float32
         if share_prefixes and plain_cpu and not sharded:
-            self.cpu_forward = choose_passes(model, self.shares_prefixes, self._probe_logits)
+            with narrowed(self.config):
+                self.cpu_forward = choose_passes(model, self.shares_prefixes, self._probe_logits)
         if self.shares_prefixes and self.device.type == "cuda":
             self.flex_from = LONG_TREE if self._flex_agrees() else None
 
@@ -100,13 +106,8 @@ class Network:
         if self.cpu_forward and not self._recomputes():
             self.tokens_computed += ids.numel()
             return self.cpu_forward(ids, positions, new_nodes, wanted)
-        output = self.forward(
-            ids,
-            position_ids=positions,
-            attention_mask=torch.ones((1, 1, 1, 1), dtype=torch.bool, device=self.device),  # Any 4D mask: build none.
-            use_cache=False,
-            new_nodes=new_nodes,
-        )
+        trees = {"new_nodes": new_nodes} | ({"runs": Runs(new_nodes, self.device)} if self.recurrent else {})
+        output = self.forward(ids, position_ids=positions, attention_mask=self.tree_mask, use_cache=False, **trees)
         hidden: Tensor = output.last_hidden_state[0]
         return hidden if wanted is None else hidden[wanted]
 
@@ -116,13 +117,16 @@ class Network:
 
         It must end before any token from which a wanted one is predicted.
         """
-        # In transformers' own pass, going on from a prefix takes masks that grow with the square of the context.
-        if not ids or not self.cpu_forward or self._recomputes():
+        if not ids or not self._can_hold():
             yield
             return
         tree, store = PrefixTree(), PrefixStore()
         tree.extend([], ids)
+        # A context that restarts often parts from the prompt just before its end, where a template opens the thinking.
+        store.states.wanted = {len(ids) - 1, len(ids) - 1 - SHORTEST}
         self.grow([NewNodes(tree, store=store)], self.tensor([0]))
+        for state in store.states.after.values():
+            state.replace(store.cut)
         self._prefix = ids, store
         try:
             yield
@@ -162,13 +166,19 @@ class Network:
         """Whether this pass has gradient checkpointing, which only transformers' own layers offer."""
         return self.checkpointing and torch.is_grad_enabled()
 
+    def _can_hold(self) -> bool:
+        """Going on from a prefix takes masks that grow with the square of the context, which a GPU has no room for."""
+        rope = str(getattr(self.config, "rope_parameters", None))  # LongRoPE would turn a prompt alone by other angles.
+        fits = self.device.type == "cpu" and not self.sharded and not self._recomputes()
+        return self.shares_prefixes and fits and "longrope" not in rope
+
     def _as_tree(self, rows: Sequence[Row]) -> Layout:
         tree, (prefix, store) = PrefixTree(), self._prefix
         tree.extend([], prefix)
         tree.take_branches()
         paths: list[list[int]] = [[] for _ in rows]
         for path, (ids, _) in zip(paths, rows, strict=True):
-            tree.extend(path, ids[:-1])
+            tree.extend(path, ids[:-1], store.states.after if store and self.recurrent else None)
         new = NewNodes(tree, len(prefix), store, self._whole(tree))
         return lambda nodes: self.grow([new], nodes - len(prefix)), paths
 
@@ -193,11 +203,12 @@ class Network:
         return hidden_of(self.tensor([node for path, ids in pairs for node in path[: len(ids) - 1]]))
 
     def _decoded(self, ids: Sequence[int]) -> Tensor:
-        """Hidden states as the tree sampler gets them: a prompt, then single tokens on its stored keys."""
+        """Hidden states as the tree sampler gets them: a prompt, an observation, then single tokens."""
         tree, store, hidden = PrefixTree(), NodeStore(), []
         path: list[int] = []
-        for part in (ids[:-2], ids[-2:-1], ids[-1:]):
+        for part in (ids[:2], ids[2:-2], ids[-2:-1], ids[-1:]):
             tree.extend(path, part)
+            store.states.wanted = {path[-1]}
             hidden.append(self.grow([NewNodes(tree, len(path) - len(part), store)]))
         return torch.cat(hidden)
 
@@ -249,24 +260,26 @@ class Network:
     @torch.no_grad()
     def _try_trees(self) -> str | None:
         """Switch to tree attention and compare it with the stock forward pass. Returns what stood in the way."""
-        kinds = set(getattr(self.config, "layer_types", None) or [])
-        if kinds - {"full_attention"}:
-            return f"the model has {', '.join(sorted(kinds - {'full_attention'}))} layers"
-        if not kinds and getattr(self.config, "sliding_window", None):
-            return "the model has sliding_attention layers"
-        if self.config._attn_implementation != "sdpa":
-            return "the model has an attention of its own"
-        stock = self._hidden(self._padded, self._probe())
+        if obstacle := known_obstacle(self.model):
+            return obstacle
         try:
-            self.model.set_attn_implementation(IMPLEMENTATION)
-            packed, decoded = self._hidden(self._as_tree, self._probe()), self._decoded(self._probe()[0][:-1])
-            if self._agree(packed, stock) and self._agree(decoded, stock[: len(decoded)]):
+            if self._trees_agree():
                 return None
             obstacle = "tree attention did not match the model's own forward pass"
         except Exception as error:  # Any architecture may object in any way.
             obstacle = f"tree attention failed on this model ({type(error).__name__}: {error})"
-        self.model.set_attn_implementation("sdpa")
+        switch_back(self.model)
         return obstacle
+
+    def _trees_agree(self) -> bool:
+        trains = any(weight.requires_grad for weight in self.model.parameters())
+        with narrowed(self.config):
+            stock = self._hidden(self._padded, self._probe())
+            switch_to_trees(self.model)
+            with checking_gradients(self.model, self._agree) if trains else nullcontext([]) as verdicts:
+                packed = self._hidden(self._as_tree, self._probe())
+            decoded = self._decoded(self._probe()[0][:-1])
+        return all(verdicts) and self._agree(packed, stock) and self._agree(decoded, stock[: len(decoded)])
 
 
 def _logit_scale(config: Any) -> float:

@@ -9,6 +9,7 @@ from peft import load_peft_weights
 
 from .cpu.linears import unfuse
 from .policy import Policy
+from .prefix.layers import switch_back
 from .snapshot import frozen_parts
 
 
@@ -17,8 +18,7 @@ def bare_copy(policy: Policy) -> Any:
     wrapped = copy.deepcopy(policy.peft, frozen_parts(policy.network.model))
     unfuse(wrapped)
     model = wrapped.unload()
-    if policy.network.shares_prefixes:
-        model.set_attn_implementation("sdpa")  # From which the next `Network` proves its own.
+    switch_back(model)  # The next `Network` proves its own trees.
     return model
 
 

@@ -19,7 +19,7 @@ from grpoctl.models.devices.footprint import Sizes, cached_numbers, footprint
 from grpoctl.models.devices.half_lora import compute_lora_in_base_precision
 from grpoctl.models.devices.watch import saved_bytes
 from grpoctl.models.logprobs import CHUNK_LOGITS
-from grpoctl.models.prefix.attention import IMPLEMENTATION, NewNodes
+from grpoctl.models.prefix.attention import IMPLEMENTATIONS, NewNodes
 from grpoctl.models.prefix.tree import PrefixTree
 
 SHAPES = {  # Qwen2.5-1.5B, Qwen3-0.6B and SmolLM2-135M.
@@ -42,7 +42,7 @@ def kept_by_a_layer(kind, rank, count):
     measured, estimated = [], []
     for layers in (1, 2):
         config = AutoConfig.for_model(kind, vocab_size=8, num_hidden_layers=layers, **SHAPES[kind])
-        config._attn_implementation, tree = IMPLEMENTATION, PrefixTree()
+        config._attn_implementation, tree = IMPLEMENTATIONS["sdpa"], PrefixTree()
         tree.extend([], [0] * count)
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if rank else torch.float32)

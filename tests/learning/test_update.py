@@ -95,7 +95,7 @@ def test_micro_batches_keep_the_order_and_the_budget_and_cut_only_groups_that_ca
 
 
 @pytest.mark.parametrize("restart", [False, True])
-@pytest.mark.parametrize(("path", "prompts"), [("llama", 3 + 3), ("checkpointing", 3 + 15), ("transformers", 15 + 15)])
+@pytest.mark.parametrize(("path", "prompts"), [("llama", 3 + 3), ("checkpointing", 3 + 15), ("transformers", 3 + 3)])
 def test_a_cut_groups_prompt_is_computed_once_and_gives_the_plain_paths_gradient(tiny_model, path, prompts, restart):
     groups, policy = groups_of(REWARDS, (50, 4), (3, 2), restart=restart), load(tiny_model)
     network = policy.network

@@ -128,6 +128,8 @@ def test_checkpointing_packs_no_layer_a_second_time(tiny_model):
         ("llama", {}),
         ("llama", {"num_key_value_heads": 4}),
         ("sliding", {"sliding_window": None}),
+        ("sliding", {}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}),
         ("qwen2", {}),
         ("qwen3", {}),
     ],

@@ -67,16 +67,14 @@ def test_a_groups_prompt_is_computed_once(tiny_model, share, computed):
     assert network.tokens_computed - before == computed
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize(("architecture", "reason"), [("sliding", "sliding_attention"), ("hybrid", "linear_attention")])
-def test_other_kinds_of_layer_take_the_plain_path_and_say_so_once(
-    tiny_models, caplog, architecture, reason, checkpointing
-):
+@pytest.mark.parametrize(
+    ("architecture", "changes", "reason"),
+    [("mamba", {}, "only recurrent layers"), ("llama4", {"attention_chunk_size": 6}, "chunked_attention")],
+)
+def test_other_kinds_of_layer_take_the_plain_path_and_say_so_once(tiny_models, caplog, architecture, changes, reason):
     with caplog.at_level(logging.INFO, "grpoctl"):
-        policy = load(tiny_models(architecture))
-        if checkpointing:
-            policy.enable_gradient_checkpointing()
-        assert_follows_stock(policy, rows_for(**SHAPES["multi-turn"]) + rows_for(**SHAPES["restarts"]))
+        policy = load(tiny_models(architecture, **changes), lora=False)
+        assert_follows_stock(policy, rows_for(**SHAPES["multi-turn"]))
     assert not policy.network.shares_prefixes
     (message,) = [message for message in caplog.messages if "plain path" in message]
     assert reason in message

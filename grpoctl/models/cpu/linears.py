@@ -12,6 +12,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from ..prefix.recurrent import TreeMixer
 from .packed import can_pack, stack_of
 
 
@@ -117,7 +118,7 @@ def concatenated(layers: Sequence[Any]) -> FusedLinear | None:
 
 def _fusable(module: nn.Module) -> Iterator[Any]:
     for child in module.children():
-        if "forward" in child.__dict__:  # Someone else's hook.
+        if "forward" in child.__dict__ and not isinstance(child.forward, TreeMixer):  # Someone else's hook.
             continue
         if isinstance(child, lora.LoraLayer):
             simple = type(child) is lora.Linear and not child.lora_variant and not any(child.lora_bias.values())

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from ..prefix.attention import NewNodes
+from ..prefix.scoring import Scoring
 from .linears import FusedLinear, concatenated
 
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
@@ -42,6 +43,7 @@ class Norm:
 class Layer(NamedTuple):
     """A decoder layer. `qk_norm` is for the queries and keys, in models that have one."""
 
+    slides: bool
     first_norm: Norm
     qkv: FusedLinear
     qk_norm: Norm | None
@@ -74,7 +76,8 @@ class LlamaForward:
                 heads = torch.cat([layer.qk_norm(first).flatten(1), values.flatten(1)], 1)
             heads = (_rotate_with_grad if training else _rotate)(heads, cos, sin, rotated)
             parts = heads.split(sizes) if len(sizes) > 1 else [heads]
-            outputs = [block for new, part in zip(new_nodes, parts, strict=True) for block in self._attend(new, part)]
+            scoring = Scoring(self._scale, self._body.config.sliding_window if layer.slides else None)
+            outputs = [out for pair in zip(new_nodes, parts, strict=True) for out in self._attend(*pair, scoring)]
             attended = (torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]).reshape(nodes, -1)
             if wanted is not None and layer is self.layers[-1]:  # No later layer reads the others.
                 hidden, attended = hidden.index_select(0, wanted), attended.index_select(0, wanted)
@@ -83,11 +86,11 @@ class LlamaForward:
             hidden = layer.down(_swiglu_with_grad(both) if training else _swiglu(both)).add_(hidden)
         return self._norm(hidden)
 
-    def _attend(self, new: NewNodes, heads: Tensor) -> list[Tensor]:
+    def _attend(self, new: NewNodes, heads: Tensor, scoring: Scoring) -> list[Tensor]:
         """`heads` [nodes, widths] has each node's query heads, then its key heads, then its value heads."""
         counts = [self._heads, self._key_heads, self._key_heads]
         query, key, value = heads.view(1, new.size, sum(counts), -1).transpose(1, 2).split_with_sizes(counts, 1)
-        return new.attend(query, key, value, self._scale)
+        return new.attend(query, key, value, scoring)
 
 
 def llama_forward(model: Any) -> LlamaForward | None:
@@ -112,7 +115,8 @@ def llama_forward(model: Any) -> LlamaForward | None:
             keys = [layer.self_attn.k_norm.weight] * config.num_key_value_heads
             qk_norm = Norm(torch.stack(queries + keys), eps)
         first, second = Norm(layer.input_layernorm.weight, eps), Norm(layer.post_attention_layernorm.weight, eps)
-        layers.append(Layer(first, qkv, qk_norm, out, second, gate_up, down))
+        slides = config.model_type == "mistral" or bool(getattr(layer.self_attn, "sliding_window", None))
+        layers.append(Layer(slides, first, qkv, qk_norm, out, second, gate_up, down))
     return LlamaForward(model, layers)
 
 

@@ -50,7 +50,7 @@ class CompiledStep:
         for tensor in pool.values():
             torch._dynamo.mark_dynamic(tensor, tensor.ndim - 2)
         with network.precision():
-            self._compiled(body(network.model), inputs, pool)
+            self._compiled(body(network.model), network.tree_mask, inputs, pool)
 
     def drop(self, obstacle: str) -> None:
         self.obstacle = obstacle

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..prefix.states import States
 from ..transfer import send
 
 SCRATCH = 0  # The slot that padding writes to.
@@ -54,6 +55,7 @@ class PoolStore:
 
     def __init__(self, pool: Pool) -> None:
         self.slots: NDArray[np.int64] = np.zeros(0, dtype=np.int64)
+        self.states = States()
         self._pool = pool
         self._index: Tensor | None = None
         pool.stores.add(self)

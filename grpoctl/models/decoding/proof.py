@@ -18,6 +18,7 @@ from .step import MIN_LENGTH
 
 # A short prompt, on which a wrong key shows, and one whose paths outgrow the first padded length.
 PROMPTS = (3, MIN_LENGTH - 7)
+LONGEST_WINDOW = 4096  # Longer ones stand for none, as Phi-3's does.
 # How many members of each prompt get a token. Each padded size is met again, which on a GPU replays its graph.
 MEMBERS = (2, 2, 6, 6, 3, 1, 6, 2, 2, 6, 6, 2)
 
@@ -47,8 +48,8 @@ def prove_step(network: Network, backend: Any = "inductor") -> Proof:
     of model, and for more after `torch.compiler.reset()`.
     """
     step = CompiledStep(network.device, backend)
-    if network.sharded or not network.shares_prefixes:
-        step.drop("the model is sharded" if network.sharded else "prefixes are not shared")
+    if obstacle := _known_obstacle(network):
+        step.drop(obstacle)
         return Proof(step, None)
     log.info("Compiling the decoding step, which can take minutes. To go without: --set sampler.compile=false")
     decoder = CompiledDecoder(network, step)
@@ -63,22 +64,36 @@ def prove_step(network: Network, backend: Any = "inductor") -> Proof:
     if step.obstacle:
         return Proof(step, None)
     # A step counts by its median, because in half precision rounding sends the odd token to another expert.
-    errors = ((ours - plain).norm(dim=-1) / plain.norm(dim=-1)).split([n for n in MEMBERS for _ in PROMPTS])
+    errors = ((ours - plain).norm(dim=-1) / plain.norm(dim=-1)).split([n for n in MEMBERS for _ in _prompts(network)])
     gap = float(torch.stack([error.quantile(0.5) for error in errors]).max())
     if not gap <= (1e-3 if network.dtype == torch.float32 else 0.15):
         step.drop(f"it is {gap:.1%} away from the plain step")
     return Proof(step, gap)
 
 
+def _known_obstacle(network: Network) -> str | None:
+    if network.sharded:
+        return "the model is sharded"
+    if not network.shares_prefixes:
+        return "prefixes are not shared"
+    return "the model has recurrent layers" if network.recurrent else None
+
+
+def _prompts(network: Network) -> list[int]:
+    """The lengths of `PROMPTS`, and of one that a sliding window does not span."""
+    window = getattr(network.config, "sliding_window", None) or 0
+    return [*PROMPTS, 2 * window] if max(PROMPTS) // 2 < window <= LONGEST_WINDOW else list(PROMPTS)
+
+
 def _decoded(network: Network, decoder: Decoder) -> Tensor:
-    """The hidden states of random tokens that are added to two trees, step by step and tree by tree."""
+    """The hidden states of random tokens that are added to a few trees, step by step and tree by tree."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(count: int) -> list[int]:
         return torch.randint(network.config.vocab_size, (count,), generator=generator).tolist()
 
     groups = []
-    for length in PROMPTS:
+    for length in _prompts(network):
         tree, store = PrefixTree(), decoder.store()
         tree.extend([], draw(length))
         decoder.grow([NewNodes(tree, 0, store)])

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..prefix.scoring import Scoring
 from .plain import HIDDEN
 from .pool import SCRATCH
 
@@ -48,13 +49,13 @@ def _padded(size: int, least: int) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
 
-def step(body: Any, inputs: Tensor, pool: dict[object, Tensor]) -> None:
+def step(body: Any, mask: Tensor, inputs: Tensor, pool: dict[object, Tensor]) -> None:
     """Compute the nodes of `lay_out` into the pool. It has no result for a CUDA graph's next replay to spoil."""
     paths = Paths(inputs[:, 1], inputs[:, 2:], pool)
     output = body(
         input_ids=inputs[None, :, 0],
         position_ids=inputs[None, :, 1],
-        attention_mask=torch.ones((1, 1, 1, 1), dtype=torch.bool, device=inputs.device),  # Any 4D mask: build none.
+        attention_mask=mask,
         use_cache=False,
         new_nodes=[paths],
     )
@@ -67,22 +68,25 @@ class Paths:
     def __init__(self, positions: Tensor, table: Tensor, pool: dict[object, Tensor]) -> None:
         self.size, self.slots = table.shape[0], table[:, -1]
         self._table, self._pool, self._calls = table, pool, 0
-        self._padding = torch.arange(table.shape[1], device=table.device) > positions[:, None]
+        self._distances = positions[:, None] - torch.arange(table.shape[1], device=table.device)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> list[Tensor]:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> list[Tensor]:
         """Tensors [1, heads, rows, width] in, [1, rows, heads, width] out.
 
         These are products and sums, not SDPA, because the compiler fuses the look-ups into them. SDPA would need a
         copy of every row's keys and values, which for long contexts is gigabytes in each layer.
         """
-        keys, values = self._read("key", key), self._read("value", value)  # [key heads, rows, 1, length, width]
+        keys, values = self._read("key", key), self._read("value", value)  # [key heads, 1, rows, length, width]
         self._calls += 1
-        queries = query[0].unflatten(0, (key.shape[1], -1)).transpose(1, 2).float()  # [key heads, rows, group, width]
-        scores = (queries[..., None, :] * keys).sum(-1) * (query.shape[-1] ** -0.5 if scale is None else scale)
-        weights = scores.masked_fill(self._padding[:, None], -torch.inf).softmax(-1)
-        return [(weights[..., None] * values).sum(-2).transpose(0, 1).flatten(1, 2)[None].to(value.dtype)]
+        queries = query[0].unflatten(0, (key.shape[1], -1)).float()  # [key heads, group, rows, width]
+        hidden = self._distances < 0
+        if scoring.window:
+            hidden = hidden | (self._distances >= scoring.window)
+        products = (queries[..., None, :] * keys).sum(-1)
+        weights = scoring.weights(products.flatten(0, 1)[None], query.shape[-1], hidden).view(products.shape)
+        return [(weights[..., None] * values).sum(-2).flatten(0, 1).transpose(0, 1)[None].to(value.dtype)]
 
     def _read(self, kind: str, new: Tensor) -> Tensor:
         kept = self._pool[self._calls, kind]
         kept[:, :, self.slots] = new
-        return kept[0][:, self._table][:, :, None].float()
+        return kept[0][:, self._table][:, None].float()

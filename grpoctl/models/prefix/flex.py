@@ -10,17 +10,22 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from ..transfer import send
 from .chunked import ChunkedTree
+from .scoring import Scoring
 from .tree import PrefixTree
 
 BLOCK = 128
 
 
 class FlexTree:
-    """A tree's block mask. A node sees just those that are open when a depth-first walk enters it: its ancestors."""
+    """A tree's block mask. A node sees just those that are open when a depth-first walk enters it: its ancestors.
+
+    Layers with a window, a soft cap or sinks go by chunks.
+    """
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         padding = [0] * (-len(tree) % BLOCK)  # Open at no time, so nothing attends to it.
         enter, leave = (send(times + padding, device).int() for times in tree.walk())
+        self.chunked = ChunkedTree(tree, device)
         self._attention = _compiled() if device.type == "cuda" else flex_attention
 
         def visible(_: Tensor, __: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -33,9 +38,11 @@ class FlexTree:
         lists = (*_listed(some & ~every), *_listed(every))
         self.mask = BlockMask.from_kv_blocks(*lists, BLOCK, visible, seq_lengths=(len(tree), len(tree)))
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """Tensors [1, heads, nodes, width] in and out. Autocast can leave them in several precisions."""
-        query, key = query.to(value.dtype), key.to(value.dtype)
+        if not _takes(scoring):
+            return self.chunked.attend(query, key, value, scoring)
+        query, key, scale = query.to(value.dtype), key.to(value.dtype), scoring.scale
         out: Tensor = self._attention(query, key, value, block_mask=self.mask, scale=scale, enable_gqa=True)
         return out
 
@@ -47,19 +54,25 @@ class FlexProof:
     """
 
     def __init__(self, tree: PrefixTree, device: torch.device, agree: Callable[[Tensor, Tensor], bool]) -> None:
-        self._flex, self._plain, self._agree = FlexTree(tree, device), ChunkedTree(tree, device), agree
+        self._flex, self._agree = FlexTree(tree, device), agree
+        self._plain = self._flex.chunked
         self._shapes: set[object] = set()
         self.obstacle: str | None = None
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        if not self.obstacle and (shapes := (query.shape, key.shape, value.shape)) not in self._shapes:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        shapes = query.shape, key.shape, value.shape
+        if not self.obstacle and _takes(scoring) and shapes not in self._shapes:
             self._shapes.add(shapes)
             try:
-                ours, plain = (_both_passes(tree, (query, key, value), scale) for tree in (self._flex, self._plain))
+                ours, plain = (_both_passes(tree, (query, key, value), scoring) for tree in (self._flex, self._plain))
                 self.obstacle = None if all(map(self._agree, ours, plain)) else "it did not match the plain attention"
             except Exception as error:  # It needs a compiler, and has limits on heads and devices.
                 self.obstacle = failure(error)
-        return self._plain.attend(query, key, value, scale)
+        return self._plain.attend(query, key, value, scoring)
+
+
+def _takes(scoring: Scoring) -> bool:
+    return scoring.fused and not scoring.window
 
 
 def failure(error: Exception) -> str:
@@ -68,7 +81,7 @@ def failure(error: Exception) -> str:
 
 
 @torch.enable_grad()
-def _both_passes(tree: FlexTree | ChunkedTree, like: tuple[Tensor, ...], scale: float | None) -> list[Tensor]:
+def _both_passes(tree: FlexTree | ChunkedTree, like: tuple[Tensor, ...], scoring: Scoring) -> list[Tensor]:
     """The output and the gradients, on noise: a real layer's attention can be so sharp that rounding decides them."""
     generator = torch.Generator().manual_seed(0)
 
@@ -76,7 +89,7 @@ def _both_passes(tree: FlexTree | ChunkedTree, like: tuple[Tensor, ...], scale: 
         return torch.empty_like(tensor).copy_(torch.randn(tensor.shape, generator=generator))
 
     query, key, value = (noise(tensor).requires_grad_() for tensor in like)
-    out = tree.attend(query, key, value, scale)
+    out = tree.attend(query, key, value, scoring)
     return [out.detach(), *torch.autograd.grad(out, (query, key, value), noise(out))]
 
 

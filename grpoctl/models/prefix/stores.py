@@ -5,8 +5,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from .states import States
+
 
 class Store(Protocol):
+    states: States
+
     def append(self, name: object, start: int, new: Tensor) -> Tensor:
         """Take the nodes from `start` on, and give all nodes. More may follow them, which mean nothing."""
 
@@ -16,6 +20,7 @@ class NodeStore:
 
     def __init__(self) -> None:
         self.tensors: dict[object, Tensor] = {}
+        self.states = States()
 
     def append(self, name: object, start: int, new: Tensor) -> Tensor:
         stop = start + new.shape[-2]
@@ -31,20 +36,27 @@ class NodeStore:
 
 
 class PrefixStore:
-    """Keeps the keys and values of a prefix that several micro-batches share. Their backward passes end there."""
+    """Keeps the keys, values and states of a prefix that micro-batches share. Their backward passes end there."""
 
     def __init__(self) -> None:
-        self._kept: dict[object, tuple[Tensor, Tensor]] = {}
+        self.states = States()
+        self._kept: dict[object, Tensor] = {}
+        self._cuts: list[tuple[Tensor, Tensor]] = []
 
     def append(self, name: object, start: int, new: Tensor) -> Tensor:
         if start:
-            return torch.cat([self._kept[name][1], new], -2)
+            return torch.cat([self._kept[name], new], -2)
         new = new.contiguous()
-        self._kept[name] = new, new.detach().requires_grad_(new.requires_grad)
+        self._kept[name] = self.cut(new)
         return new
+
+    def cut(self, computed: Tensor) -> Tensor:
+        """The same values, where a gradient waits for `backward`."""
+        self._cuts.append((computed, leaf := computed.detach().requires_grad_(computed.requires_grad)))
+        return leaf
 
     def backward(self) -> None:
         """Take the gradient that those passes have accumulated back through the prefix."""
-        pairs, self._kept = [pair for pair in self._kept.values() if pair[1].grad is not None], {}
+        pairs, self._cuts, self._kept = [pair for pair in self._cuts if pair[1].grad is not None], [], {}
         if pairs:
             torch.autograd.backward([computed for computed, _ in pairs], [leaf.grad for _, leaf in pairs])

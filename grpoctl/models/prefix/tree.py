@@ -1,6 +1,6 @@
 """A prefix tree of tokens, in which each distinct prefix is one node, and the attention that its nodes need."""
 
-from collections.abc import Iterable, Iterator, MutableSequence, Sequence
+from collections.abc import Container, Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,13 +52,24 @@ class PrefixTree:
             nodes.append(below)
         return nodes
 
-    def extend(self, path: MutableSequence[int], ids: Sequence[int]) -> None:
-        """Lengthen `path`, in place, by the nodes of `ids`, adding those that are new."""
+    def extend(self, path: MutableSequence[int], ids: Sequence[int], resumable: Container[int] | None = None) -> None:
+        """Lengthen `path`, in place, by the nodes of `ids`, adding those that are new.
+
+        Recurrent layers can go on only from the `resumable` ones among the nodes that were taken. What the tree holds
+        of `ids` after the last of those is added a second time, and is found in place of the first.
+        """
         known = self.find(ids, path[-1] if path else -1)
-        path.extend(known)
-        if new := ids[len(known) :]:
-            self._fresh.append(Branch(np.array(path, dtype=np.int64), len(self), len(self) + len(new)))
-        for token in new:
+        shared, taken = len(known), self._fresh[0].start if self._fresh else len(self)
+        while resumable is not None and shared and known[shared - 1] < taken and known[shared - 1] not in resumable:
+            shared -= 1
+        path.extend(known[:shared])
+        self._add(path, ids[shared : len(known)])  # A branch of its own, so that this time there is a fork.
+        self._add(path, ids[len(known) :])
+
+    def _add(self, path: MutableSequence[int], ids: Sequence[int]) -> None:
+        if ids:
+            self._fresh.append(Branch(np.array(path, dtype=np.int64), len(self), len(self) + len(ids)))
+        for token in ids:
             node = self._children[path[-1] if path else -1, token] = len(self)
             self.tokens.append(token)
             self.depths.append(len(path))
@@ -83,35 +94,46 @@ class PrefixTree:
         return branches
 
 
-def blocks_of(branches: Iterable[Branch]) -> list[Block]:
+def blocks_of(branches: Iterable[Branch], window: int | None, causal: bool) -> list[Block]:
+    """A node sees the last `window` nodes of its path. With `causal`, a block that needs no mask has none."""
+
+    def unmasked(branch: Branch) -> bool:
+        return causal and not len(branch.ancestors) and not (window and branch.stop - branch.start > window)
+
     runs: list[list[Branch]] = []
-    for branch in (piece for whole in branches for piece in _cut(whole)):
+    for branch in (piece for whole in branches for piece in ([whole] if unmasked(whole) else _cut(whole))):
         if runs and branch.stop - runs[-1][0].start <= MERGE_UP_TO:
             runs[-1].append(branch)
         else:
             runs.append([branch])
-    return list(map(_block_of, runs))
+    return [
+        _block_of([one, *more], window)
+        if more or not unmasked(one)
+        else Block(one.stop - one.start, slice(one.start, one.stop), None)
+        for one, *more in runs
+    ]
 
 
 def _cut(branch: Branch) -> Iterator[Branch]:
-    if not len(branch.ancestors):
-        yield branch
-        return
     for start in range(branch.start, branch.stop, CUT_AT):
         ancestors = np.concatenate([branch.ancestors, np.arange(branch.start, start)])
         yield Branch(ancestors, start, min(start + CUT_AT, branch.stop))
 
 
-def _block_of(branches: list[Branch]) -> Block:
+def _block_of(branches: list[Branch], window: int | None) -> Block:
     first, stop = branches[0].start, branches[-1].stop
-    if len(branches) == 1 and not len(branches[0].ancestors):
-        return Block(stop - first, slice(first, stop), None)
     mask = np.zeros((stop - first, stop), dtype=bool)
     for branch in branches:
         rows = mask[branch.start - first : branch.stop - first]
-        rows[:, branch.ancestors] = True
-        rows[:, branch.start : branch.stop] = np.tri(len(rows), dtype=bool)
+        own = np.tri(len(rows), dtype=bool)
+        if window:
+            seen = branch.ancestors[-window:]
+            rows[:, seen] = ~np.tri(len(rows), len(seen), len(seen) - window, dtype=bool)
+            own &= ~np.tri(len(rows), k=-window, dtype=bool)
+        else:
+            rows[:, branch.ancestors] = True
+        rows[:, branch.start : branch.stop] = own
     keys = np.flatnonzero(mask.any(axis=0))
-    if len(keys) > 0.7 * stop:  # Reading a few keys in vain is cheaper than copying the rest.
-        return Block(stop - first, slice(0, stop), mask)
+    if len(keys) > 0.7 * (stop - keys[0]):  # Reading a few keys in vain is cheaper than copying the rest.
+        return Block(stop - first, slice(int(keys[0]), stop), mask[:, keys[0] :])
     return Block(stop - first, keys, mask[:, keys])

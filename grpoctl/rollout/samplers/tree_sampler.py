@@ -1,6 +1,7 @@
 """The local sampler's fast path. Contexts live in prefix trees, so a distinct prefix is computed once.
 
 That one rule shares a group's prompt, keeps the cache between turns, and merges members while they say the same.
+Recurrent layers keep a state only where each stream stands, and at the forks and the end of its first context.
 """
 
 from array import array
@@ -36,11 +37,20 @@ class Cache:
     joined: int = 0
 
 
+@dataclass(eq=False)
+class Stream:
+    """A context's nodes. Those that it `holds` keep their recurrent states, for streams that join later."""
+
+    cache: Cache
+    path: MutableSequence[int] = field(default_factory=lambda: array("q"))  # Each step copies it: a list is slow.
+    holds: list[int] | None = None
+
+
 class TreeSampler:
     def __init__(self, network: Network, decoder: Decoder | None = None) -> None:
         self.network = network
         self._decoder: Decoder = decoder or PlainDecoder(network)
-        self._streams: dict[object, tuple[Cache, MutableSequence[int]]] = {}
+        self._streams: dict[object, Stream] = {}
         self._requests: list[Request] = []
         self._shedding = Shedding()
 
@@ -74,24 +84,38 @@ class TreeSampler:
         """Compute all new nodes, prompts and single tokens alike, and pick a token for each request."""
         starts: dict[Cache, int] = {}
         leaves: dict[Request, tuple[Store, int]] = {}
-        added = 0
+        added, recurrent = 0, self.network.recurrent
         for request in requests:
             if added >= PREFILL_TOKENS and not (request.ids and request.stream in self._streams):
                 continue
-            cache, path = self._streams.get(request.stream) or self._join(request)
+            stream = self._streams.get(request.stream) or self._join(request)
+            cache, path, states = stream.cache, stream.path, stream.cache.store.states
             before = len(cache.tree)
             starts.setdefault(cache, before)
-            cache.tree.extend(path, _tokens_from(len(path), request))
+            cache.tree.extend(path, _tokens_from(len(path), request), states.after if recurrent else None)
+            if recurrent:
+                states.wanted.add(path[-1])
             added += len(cache.tree) - before
             leaves[request] = cache.store, path[-1]
         self._decoder.grow([NewNodes(each.tree, at, each.store) for each, at in starts.items() if at < len(each.tree)])
+        if recurrent:
+            self._drop_states()
         rows = {leaf: row for row, leaf in enumerate(dict.fromkeys(leaves.values()))}
         logits = self.network.logits(self._decoder.hidden(list(rows)))
         pick_tokens(logits, [rows[leaf] for leaf in leaves.values()], list(leaves))
         return [request for request in leaves if request.finished]
 
-    def _join(self, request: Request) -> tuple[Cache, MutableSequence[int]]:
-        caches = dict.fromkeys(cache for cache, _ in self._streams.values())
+    def _drop_states(self) -> None:
+        kept: dict[Cache, set[int]] = {}
+        for stream in self._streams.values():
+            if stream.holds is None:
+                stream.holds = [node for node in stream.path if node in stream.cache.store.states.after]
+            kept.setdefault(stream.cache, set()).update(stream.holds, stream.path[-1:])
+        for cache, nodes in kept.items():
+            cache.store.states.keep_only(nodes)
+
+    def _join(self, request: Request) -> Stream:
+        caches = dict.fromkeys(stream.cache for stream in self._streams.values())
         shares = {cache: len(cache.tree.find(request.context)) / len(request.context) for cache in caches}
         with_room = [
             cache
@@ -100,7 +124,7 @@ class TreeSampler:
         ]
         cache = max(with_room, key=shares.__getitem__) if with_room else Cache(self._decoder.store())
         cache.joined += 1
-        self._streams[request.stream] = cache, array("q")  # Each step copies the path, which from a list is slow.
+        self._streams[request.stream] = Stream(cache)
         return self._streams[request.stream]
 
 

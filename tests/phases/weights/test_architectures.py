@@ -11,7 +11,7 @@ def factors(result, name):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "trees"), [("mamba", False), ("falcon_h1", False), ("granite", True), ("diffllama", True)]
+    ("architecture", "trees"), [("mamba", False), ("falcon_h1", True), ("granite", True), ("diffllama", True)]
 )
 def test_an_architecture_trains_by_default_on_what_it_sampled(train, live, metric, tiny_models, architecture, trees):
     result = train("--model", base := tiny_models(architecture))
