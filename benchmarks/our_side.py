@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from workload import BETA, GROUP, MODEL, RANK, RATE, Shape
+from workload import BETA, GROUP, RANK, RATE, Shape
 
 import grpoctl
 from grpoctl import Env, Message, Split, Step, Task
@@ -51,7 +51,7 @@ def train(shape: Shape, steps: int, folder: Path, between_steps: Callable[[], ob
         "env": {"name": f"{__file__}:Words", "args": {"file": str(folder / "texts.json")}},
         "data.holdout": 0,
         "reward.functions": [f"{Path(__file__).with_name('workload.py')}:untied"],
-        "model": {"name": MODEL, "dtype": "fp32"},
+        "model": {"name": shape.model, "dtype": "fp32"},
         "lora": {"r": RANK, "alpha": 2 * RANK},
         "rollout": {"num_generations": GROUP, "max_new_tokens": shape.reply, "max_turns": shape.turns},
         "rollout.ignore_eos": True,

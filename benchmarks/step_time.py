@@ -17,7 +17,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from workload import ENVIRONMENT, GROUP, SHAPES, Shape, necessary_flops, peak_memory, texts
+from workload import ENVIRONMENT, GROUP, MODEL, RANDOM_MODELS, SHAPES, Shape, necessary_flops, peak_memory, texts
 
 
 def call(module: str, function: str, *arguments: Any) -> tuple[Any, int]:
@@ -44,9 +44,25 @@ def timed(name: str, module: str, shape: Shape, steps: int, *arguments: Any, aga
     return median
 
 
+def compare(shape: Shape, arguments: argparse.Namespace) -> None:
+    ours = timed("grpoctl", "our_side", shape, arguments.steps)
+    if shape.model == MODEL:  # The floor counts a Llama's products.
+        flops = necessary_flops(shape)
+        for kind, rate in zip(("best", "median"), apart("workload", "matmul_rates")[0], strict=True):
+            label, floor = f"floor at the {kind} {rate / 1e9:.0f} GFLOP/s", flops / rate
+            print(f"  {label:36} {floor:6.1f} s; grpoctl takes {ours / floor:.2f} times that", flush=True)
+    if arguments.no_trl:
+        return
+    for rows in arguments.trl_micro_batches or [apart("trl_side", "fastest_micro_batch", shape)[0]]:
+        continuous = arguments.trl_continuous_batching
+        label = f"TRL, micro-batch {rows}" + (", continuous" if continuous else "")
+        timed(label, "trl_side", shape, arguments.steps, rows, continuous, against=ours)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--random-model", choices=RANDOM_MODELS, help=f"of that shape, in place of {MODEL}")
     parser.add_argument("--steps", type=int, default=3, help="timed steps")
     parser.add_argument("--groups", type=int, help="in place of each shape's own number")
     parser.add_argument("--no-trl", action="store_true", help="time grpoctl alone")
@@ -54,19 +70,17 @@ def main() -> None:
     parser.add_argument("--trl-continuous-batching", action="store_true")
     arguments = parser.parse_args()
     os.environ.update(ENVIRONMENT | dict(os.environ))
-    for name in arguments.shapes:
-        shape = replace(SHAPES[name], groups=arguments.groups or SHAPES[name].groups)
-        print(f"{name}: {shape.groups} x {GROUP} episodes of {shape.prompt} + {shape.completion} tokens", flush=True)
-        ours, flops = timed("grpoctl", "our_side", shape, arguments.steps), necessary_flops(shape)
-        for kind, rate in zip(("best", "median"), apart("workload", "matmul_rates")[0], strict=True):
-            label, floor = f"floor at the {kind} {rate / 1e9:.0f} GFLOP/s", flops / rate
-            print(f"  {label:36} {floor:6.1f} s; grpoctl takes {ours / floor:.2f} times that", flush=True)
-        if arguments.no_trl:
-            continue
-        for rows in arguments.trl_micro_batches or [apart("trl_side", "fastest_micro_batch", shape)[0]]:
-            continuous = arguments.trl_continuous_batching
-            label = f"TRL, micro-batch {rows}" + (", continuous" if continuous else "")
-            timed(label, "trl_side", shape, arguments.steps, rows, continuous, against=ours)
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.random_model:
+            parameters = apart("workload", "save_random_model", arguments.random_model, Path(folder))[0]
+            print(f"{arguments.random_model}: {parameters / 1e6:.0f}M random weights", flush=True)
+        for name in arguments.shapes:
+            shape = replace(SHAPES[name], model=folder if arguments.random_model else MODEL)
+            shape = replace(shape, groups=arguments.groups or shape.groups)
+            print(
+                f"{name}: {shape.groups} x {GROUP} episodes of {shape.prompt} + {shape.completion} tokens", flush=True
+            )
+            compare(shape, arguments)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from workload import BETA, GROUP, MODEL, RANK, RATE, Shape, between_replies, peak_memory, untied
+from workload import BETA, GROUP, RANK, RATE, Shape, between_replies, peak_memory, untied
 
 from grpoctl.phases.upkeep.self_test.with_trl import trl_config
 
@@ -29,7 +29,7 @@ def config(folder: Path, groups: int, micro_batch: int, **settings: Any) -> GRPO
 
 def fastest_micro_batch(shape: Shape) -> int:
     """By a forward and backward pass of that many rows, doubling while that fits and is faster for each row."""
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), lora()).to(DEVICE)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(shape.model, dtype=torch.float32), lora()).to(DEVICE)
 
     def seconds(rows: int) -> float:
         ids = torch.randint(1000, (rows, shape.prompt + shape.completion), device=DEVICE)
@@ -80,7 +80,7 @@ def step_ends(shape: Shape, steps: int, folder: Path, micro_batch: int, continuo
         tuned = {"max_memory_percent": 0.1, "max_batch_tokens": 256, "page_size": 32}
         settings["transformers_continuous_batching_config"] = tuned
     GRPOTrainer(
-        MODEL,
+        shape.model,
         reward,
         config(folder, shape.groups, micro_batch, **settings),
         train_dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": t}]} for t in texts["prompts"]]),

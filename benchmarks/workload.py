@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,6 +24,7 @@ class Shape:
     groups: int
     turns: int = 1
     observation: int = 0
+    model: str = MODEL
 
     @property
     def completion(self) -> int:
@@ -35,6 +37,44 @@ SHAPES = {
     "long-reasoning": Shape(64, 256, 1),
     "agent": Shape(256, 32, 1, turns=4, observation=64),
 }
+
+
+# Gemma 3 270M, and Qwen3.5 0.8B at half its width with a slightly narrower MLP. Both take MODEL's vocabulary.
+RANDOM_MODELS: dict[str, dict[str, Any]] = {
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 18,
+        "hidden_size": 640,
+        "intermediate_size": 2048,
+        "sliding_window": 512,
+    },
+    "qwen3.5": {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 24,
+        "hidden_size": 512,
+        "intermediate_size": 1536,
+        "linear_num_key_heads": 8,
+        "linear_num_value_heads": 8,
+    },
+}
+
+
+def save_random_model(name: str, folder: Path) -> int:
+    """Save it in bf16, as such models are published, with MODEL's tokenizer. Gives its number of parameters."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    words = {f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad")}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 256}
+    config = AutoConfig.for_model(
+        vocab_size=len(tokenizer), tie_word_embeddings=True, **words, **heads, **RANDOM_MODELS[name]
+    )
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config).bfloat16()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return int(model.num_parameters())
 
 
 def untied(completion_ids: list[list[int]], **_: Any) -> list[float]:
