@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import runpy
 import shlex
 import subprocess
 import sys
@@ -120,7 +119,7 @@ def test_a_guide_runs(page, readers_files, write, tiny_model, hub, server, monke
         elif language == "python" and (name := re.match(r"# (\w+\.py)\n", block)):
             write(name[1], block)
         elif language == "python" and not MARK.match(block):
-            runpy.run_path(write("script.py", block), run_name="__main__")
+            exec(block, {"__name__": "__main__"})  # As a notebook's cell.
         elif language == "toml":
             build(read_config(write("example.toml", block)))
 
