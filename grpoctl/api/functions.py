@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import RunError, UsageError
-from ..core.layers import Layer, flatten, parse
+from ..core.layers import Layer, flatten, of_source, parse, plain_key, source_names
 from ..core.progress import OnProgress, log
+from ..core.source_entries import MIX, with_weight
 from ..display.console import saying
 from ..display.progress import progress_display
 from ..inputs.code.loading import check_may_start
@@ -19,7 +20,7 @@ from ..registry.runs import Run, get_run
 from ..session.launch import take_part
 from ..session.session import Result
 from ..session.settings.configuration import Asked
-from .keywords import layer_of, storable, with_ref
+from .keywords import SOURCES, layer_of, storable, with_ref
 from .options import Options, options_of
 
 Settings = Mapping[str, Any] | None
@@ -85,6 +86,9 @@ def train(
     it exists, and "" for none), which stands above the bundled `recipe`. `on_progress` is called with a `Progress` as
     the run goes, in place of the display. Raises `UsageError` for bad input, and `RunError` where the run could not
     go on.
+
+    For a mixture, `env` and `data` take lists of `(source, weight)`. Or `mix` lists a dict for each source, with its
+    `name`, its `weight`, and any of these keywords or settings that are to be its own.
     """
     layer = with_ref(_layer("train", settings, options), from_dpo)
     if push:
@@ -238,23 +242,37 @@ def _watching(on_progress: OnProgress | None) -> AbstractContextManager[OnProgre
 
 
 def _new(layer: Layer, run: Run, *repeatable: str) -> Layer:
-    """The layer without those of the `repeatable` keys that only name again what the run has."""
-    stored = flatten(run.settings)
-    stored["data.path"] = stored["warm_start.data"] or stored["data.path"]
+    """The layer without those of the `repeatable` keys, and of the entries of `mix`, that name what the run has."""
+    whole = flatten(run.settings)
+    whole["data.path"] = whole["warm_start.data"] or whole["data.path"]
+    sources = {name: of_source(whole, name) | {"weight": weight} for name, weight in run.weights.items()}
+    if not sources and layer.get("env.name") == MIX and len(names := source_names(layer)) == 1:
+        sources[names[0]] = whole | {"weight": layer[f"{MIX}.{names[0]}.weight"]}  # It was stored as the plain run.
 
     def repeats(key: str, value: Any) -> bool:
-        if key == "env.tools":
-            return bool(stored.get(key) == [absolute(spec) for spec in ([value] if isinstance(value, str) else value)])
-        if key != "reward.functions":
-            return bool(stored.get(key) in (value, absolute(str(value)), str(Path(str(value)).resolve())))
-        own = {reward.target: reward.weight for reward in map(parse_reward, stored[key])}
-        given = [(spec, parse_reward(spec)) for spec in ([value] if isinstance(value, str) else value)]
-        return all(
-            (target := absolute(reward.target)) in own and (spec == reward.target or reward.weight == own[target])
-            for spec, reward in given
-        )
+        if key.startswith(f"{MIX}."):
+            stored, own = sources.get(key.split(".")[1], {}), plain_key(key)
+            return _repeats(stored, own, value) if own in repeatable else stored.get(own) == value
+        if key not in repeatable or value == MIX:
+            return key in repeatable
+        several = isinstance(value, list) and key != "env.tools"
+        items = [with_weight(item)[0] if key in SOURCES else item for item in (value if several else [value])]
+        return all(any(_repeats(stored, key, item) for stored in (whole, *sources.values())) for item in items)
 
-    return {key: value for key, value in layer.items() if not (key in repeatable and repeats(key, value))}
+    return {key: value for key, value in layer.items() if not repeats(key, value)}
+
+
+def _repeats(stored: Layer, key: str, value: Any) -> bool:
+    specs = [value] if isinstance(value, str) else value
+    if key == "env.tools":
+        return bool(stored.get(key) == [absolute(spec) for spec in specs])
+    if key != "reward.functions":
+        return bool(stored.get(key) in (value, absolute(str(value)), str(Path(str(value)).resolve())))
+    own = {reward.target: reward.weight for reward in map(parse_reward, stored.get(key, []))}
+    return all(
+        (target := absolute(reward.target)) in own and (spec == reward.target or reward.weight == own[target])
+        for spec, reward in zip(specs, map(parse_reward, specs), strict=True)
+    )
 
 
 def _push(run: str, repo: str | None, public: bool) -> Result:

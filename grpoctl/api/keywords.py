@@ -9,26 +9,46 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import UsageError, unknown
-from ..core.layers import Layer, flatten
+from ..core.layers import Layer, flatten, plain_key
+from ..core.settings import SOURCE_SECTIONS
+from ..core.source_entries import MIX, with_weight
 from ..inputs.code.objects import object_spec
-from ..inputs.data.memory_rows import as_jsonl
+from ..inputs.data.memory_rows import as_jsonl, names_a_file
 from ..registry.files import store_rows
 from ..registry.home import Home
-from .options import Options, as_settings
+from .options import Options, as_settings, options_of
 
 CODE = {"env.name": "env", "env.agent": "agent", "rollout.policy": "policy", "teacher.policy": "teacher"}
 DATA = ("data.path", "data.eval_path", "warm_start.data")
+SOURCES = ("env.name", "data.path")
 Objects = dict[str, Any]
 
 
 def layer_of(options: Options, settings: Mapping[str, Any] | None, keywords: Mapping[str, Any]) -> Layer:
     """`settings` with the keywords above them. A keyword that is None was not given."""
+    keywords = dict(keywords)
+    if "env" in options and (entries := keywords.pop(MIX, None)) is not None:
+        if keywords.get("env") is not None:
+            raise UsageError("`env` and `mix` both name sources. Give each source in an entry of `mix`.")
+        entries = [_entry(entry) for entry in entries] if isinstance(entries, list | tuple) else [entries]
+        return layer_of(options, settings, keywords) | flatten({MIX: entries})
     for name in sorted(keywords.keys() - options.keys()):
         raise UsageError(f"{unknown('keyword', name, options)} Any setting can go into `settings`, by its dotted key.")
     if not isinstance(settings, Mapping | None):
         raise UsageError(f"`settings` is a dict of dotted keys, not {settings!r:.60}. Name the keyword, as in data=...")
     values = {options[name]: value for name, value in keywords.items() if value is not None}
     return flatten(settings or {}) | flatten(as_settings(values))
+
+
+def _entry(given: Any) -> Any:
+    """An entry of `mix`, which may hold the keywords of `train` beside settings."""
+    if not isinstance(given, Mapping):
+        return given
+    options = options_of("train")
+    tables = [key for key in SOURCE_SECTIONS if isinstance(given.get(key), Mapping)]
+    named = [key for key in given if key in options and key not in ("name", *tables)]
+    others = {key: value for key, value in given.items() if key not in named}
+    return others | as_settings({options[key]: given[key] for key in named if given[key] is not None})
 
 
 def with_ref(layer: Layer, ref: str | Path | None) -> Layer:
@@ -40,25 +60,44 @@ def with_ref(layer: Layer, ref: str | Path | None) -> Layer:
 def storable(layer: Layer, home: Home) -> tuple[Layer, Objects]:
     """The layer as JSON, and the objects that it now names."""
     objects: Objects = {}
+
+    def stored(key: str, value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, str | None):
+            return value
+        if key == "reward.functions":
+            return _rewards(value, objects)
+        if key == "env.tools":
+            tools = value if isinstance(value, Iterable) else [value]
+            return [tool if isinstance(tool, str) else _named(tool, "tool", objects) for tool in tools]
+        if key in CODE:
+            return _named(value, CODE[key], objects)
+        if key in DATA:
+            return str(store_rows(home, as_jsonl(value)))
+        if key == "rollout.seeds" and isinstance(value, range):
+            return f"{value.start}:{value.stop}:{value.step}"
+        return ",".join(map(str, value)) if key == "rollout.seeds" and isinstance(value, list | tuple) else value
+
     plain: Layer = {}
     for key, value in layer.items():
-        if isinstance(value, os.PathLike):
-            value = os.fspath(value)
-        elif key == "reward.functions" and not isinstance(value, str | None):
-            value = _rewards(value, objects)
-        elif key == "env.tools" and not isinstance(value, str | None):
-            tools = value if isinstance(value, Iterable) else [value]
-            value = [tool if isinstance(tool, str) else _named(tool, "tool", objects) for tool in tools]
-        elif key in CODE and not isinstance(value, str | None):
-            value = _named(value, CODE[key], objects)
-        elif key in DATA and not isinstance(value, str | None):
-            value = str(store_rows(home, as_jsonl(value)))
-        elif key == "rollout.seeds" and isinstance(value, range):
-            value = f"{value.start}:{value.stop}:{value.step}"
-        elif key == "rollout.seeds" and isinstance(value, list | tuple):
-            value = ",".join(map(str, value))
-        plain[key] = _json(value, key)
+        if key in SOURCES and (sources := _sources(key, value)):
+            plain[key] = [stored(key, one) + ("" if weight is None else f"@{weight}") for one, weight in sources]
+        else:
+            plain[key] = _json(stored(plain_key(key), value), key)
     return plain, objects
+
+
+def _sources(key: str, given: Any) -> list[tuple[Any, float | None]]:
+    """The sources that `env` or `data` lists, with any weights. Empty where it is one, as a list of prompts is."""
+    items = [given] if _is_pair(given) else given if isinstance(given, list | tuple) else []
+    if key == "data.path" and not all(_is_pair(item) or names_a_file(with_weight(item)[0]) for item in items):
+        return []
+    return [with_weight(item) for item in items]
+
+
+def _is_pair(given: Any) -> bool:
+    return isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], numbers.Real | None)
 
 
 def _rewards(given: Any, objects: Objects) -> list[str]:

@@ -23,7 +23,7 @@ class Option:
 Options = dict[str, Option]
 
 ENVIRONMENT = {
-    "--env": Option("env.name", str, "NAME|FILE.py:CLASS", "The environment."),
+    "--env": Option("env.name", list[str], "NAME|FILE.py:CLASS[@WEIGHT]", "The environment. Several are mixed."),
     "--env-arg": Option(
         "env.args.", list[str], "KEY=VALUE", "An argument of the environment, or env:NAME for a secret."
     ),
@@ -31,7 +31,9 @@ ENVIRONMENT = {
     "--mcp": Option("env.mcp", list[str], "CMD|URL", "An MCP server whose tools the policy may call. Repeatable."),
     "--agent": Option("env.agent", str, "FILE.py:FUNCTION", "Your agent, called with (task, llm) for each episode."),
     "--agent-command": Option("env.agent_command", str, "CMD", "Your agent as a command, with the row on stdin."),
-    "--data": Option("data.path", str, "FILE", "A file of prompts, or a Hub data set. Implies --env prompts."),
+    "--data": Option(
+        "data.path", list[str], "FILE[@WEIGHT]", "A file of prompts, or a Hub data set. Several are mixed."
+    ),
     "--eval-data": Option("data.eval_path", str, "FILE", "A file that is the val split."),
     "--prompt": Option("data.prompt", str, "COLUMN|TEMPLATE", "The prompt's column, or text with {column} places."),
     "--answer": Option("data.answer", str, "COLUMN", "The reference, which rewards get as `answer`. May be dotted."),

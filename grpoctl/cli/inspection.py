@@ -8,6 +8,7 @@ import typer
 import grpoctl
 
 from ..core.figures import number
+from ..core.mixture import about_source
 from ..display.console import line
 from .options import Given, Json, sharing
 from .outcome import deliver
@@ -59,7 +60,17 @@ def check(
 
 
 def _print_check(result: dict[str, Any]) -> None:
-    line("A prompt, as the model sees it", "bold")
+    for name, own in result.get("by_source", {None: result}).items():
+        _print_source(name, own)
+    for note in result["notes"]:
+        line(f"Note: {note}", "yellow")
+    for problem in result["problems"]:
+        line(f"Problem: {problem}", "red")
+    line(*(("The check passed.", "bold green") if result["passed"] else ("The check failed.", "bold red")))
+
+
+def _print_source(name: str | None, result: dict[str, Any]) -> None:
+    line(about_source(name, "A prompt, as the model sees it"), "bold")
     line(textwrap.indent(result["prompt"] or "", "  "))
     line(f"Tasks: {_listed(result['tasks'])}")
     line(f"Tasks in two splits: {_listed(result['overlap'])}")
@@ -72,11 +83,6 @@ def _print_check(result: dict[str, Any]) -> None:
         for name, figures in result["policies"].items()
     ]
     print_table(["policy", "reward", "successes", "errors"], rows)
-    for note in result["notes"]:
-        line(f"Note: {note}", "yellow")
-    for problem in result["problems"]:
-        line(f"Problem: {problem}", "red")
-    line(*(("The check passed.", "bold green") if result["passed"] else ("The check failed.", "bold red")))
 
 
 def _listed(values: dict[str, int]) -> str:

@@ -11,6 +11,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from ..api.options import PANELS, keyword
+from ..core.source_entries import with_weight
 from ..display.console import say
 from ..inputs.text import LINE_BREAK
 
@@ -18,13 +19,18 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON value on stdo
 Given = dict[str, Any]
 """The options that were given, as keywords of the command's Python function."""
 
-SOURCES = ("--env", "--data")
+SOURCES = ("env", "data")
 TEXTS = ("system", "prefill", "stop")
 
 
 def _with_line_breaks(typed: str | list[str]) -> str | list[str]:
     """Turn `\\n`, which a shell hands on as two characters, into a line break."""
     return re.sub(LINE_BREAK, "\n", typed) if isinstance(typed, str) else [re.sub(LINE_BREAK, "\n", t) for t in typed]
+
+
+def _as_sources(typed: list[str]) -> object:
+    """Several become pairs, as a list of strings is also how Python gives prompts."""
+    return [with_weight(text) for text in typed] if typed[1:] else typed[0]
 
 
 def _without_types(parameters: list[Any]) -> list[Any]:
@@ -48,8 +54,8 @@ class Command(TyperCommand):
         """Refuse an option that is given twice, of which the parser would silently keep the last value."""
         order = [] if ctx.resilient_parsing else self.make_parser(ctx).parse_args(list(args))[2]
         for option, count in Counter[Any](order).items():
-            if count > 1 and option.opts[0] in SOURCES:
-                ctx.fail(f"{option.opts[0]} was given {count} times, but a run has one source of tasks. Give it once.")
+            if count > 1 and option.opts[0] == "--data" and not option.multiple:
+                ctx.fail(f"--data was given {count} times, but a warm start reads one file of examples. Join them.")
             if count > 1 and not (option.multiple or option.is_flag):
                 say(f"Warning: {option.opts[0]} was given {count} times. The last one counts.", "yellow")
         return super().parse_args(ctx, args)
@@ -63,6 +69,7 @@ def sharing(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
         @functools.wraps(command)
         def wrapper(**values: Any) -> None:
             given = {key: value for key in options if (value := values.pop(key)) is not None}
+            given |= {key: _as_sources(given[key]) for key in SOURCES if isinstance(given.get(key), list)}
             command(given=given | {key: _with_line_breaks(given[key]) for key in TEXTS if key in given}, **values)
 
         parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "given"]

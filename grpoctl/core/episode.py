@@ -1,6 +1,6 @@
 """The record of one play of a task."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -78,3 +78,7 @@ class Episode:
             ids += turn.reply_ids
         if ids:
             yield ids, sampled
+
+
+def source_of(group: Sequence[Episode]) -> str | None:
+    return group[0].task.source_name

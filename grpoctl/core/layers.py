@@ -59,7 +59,31 @@ def _of_a_source(name: str, values: Any) -> Layer:
         if shared := without(own, *SOURCE_SECTIONS):
             raise UsageError(f"{min(shared)} is for the whole run. Set it outside [[{MIX}]].")
     weight = {"weight": values["weight"]} if "weight" in values else {}
-    return {f"{MIX}.{name}.{key}": value for key, value in (weight | own).items()}
+    return as_source(name, weight | own)
+
+
+def as_source(name: str, layer: Layer) -> Layer:
+    return {f"{MIX}.{name}.{key}": value for key, value in layer.items()}
+
+
+def of_source(layer: Layer, name: str) -> Layer:
+    """Undo `as_source`, without the weight."""
+    return {plain_key(key): value for key, value in within(layer, f"{MIX}.{name}").items() if key.count(".") > 2}
+
+
+def source_names(layer: Layer) -> list[str]:
+    return list(dict.fromkeys(key.split(".")[1] for key in within(layer, MIX)))
+
+
+def everywhere(layer: Layer, *prefixes: str) -> list[str]:
+    """These prefixes, and the same within each of the layer's sources."""
+    return [*prefixes, *(f"{MIX}.{name}.{prefix}" for name in source_names(layer) for prefix in prefixes)]
+
+
+def spread(layer: Layer, settings: Settings) -> Layer:
+    """A change to a stored mixture, with what it says of all sources said of each."""
+    own = within(layer, *SOURCE_SECTIONS)
+    return {key: value for name in settings.mix for key, value in as_source(name, own).items()} | layer
 
 
 def plain_key(key: str) -> str:

@@ -1,10 +1,12 @@
 """A run's sources of tasks. A plain run has one, whose name is None, and a mixture has two or more."""
 
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 from .errors import RunError, UsageError
+from .progress import log
 
 if TYPE_CHECKING:
     from .settings import Settings
@@ -26,6 +28,18 @@ def shares(settings: "Settings") -> dict[Name, float]:
     """Each source's share of training. They add up to 1."""
     total = sum(source.weight for source in settings.mix.values())
     return {name: source.weight / total for name, source in settings.mix.items()} or {None: 1.0}
+
+
+def longest_source(settings: "Settings") -> "Settings":
+    """The settings of the source whose episodes may be longest."""
+    return max(sources_of(settings).values(), key=lambda own: own.rollout.max_turns * own.rollout.max_new_tokens)
+
+
+def by_source(items: Iterable[T], name_of: Callable[[T], Name]) -> dict[Name, list[T]]:
+    found: dict[Name, list[T]] = {}
+    for item in items:
+        found.setdefault(name_of(item), []).append(item)
+    return found
 
 
 def key_of(name: Name, key: str) -> str:
@@ -56,15 +70,22 @@ def metrics_of(metrics: Mapping[str, T], name: Name) -> dict[str, T]:
 
 
 def about_source(name: Name, text: str) -> str:
-    return f"Source {name}: {text}" if name else text
+    return text if name is None or text.startswith(f"Source {name}: ") else f"Source {name}: {text}"
 
 
 @contextmanager
 def naming(name: Name) -> Iterator[None]:
-    """Say which source a refusal or a failure is about."""
+    """Say which source the messages, refusals and failures within the block are about."""
+
+    def named(record: logging.LogRecord) -> bool:
+        record.msg = about_source(name, record.msg)
+        return True
+
+    log.addFilter(named)
     try:
         yield
     except (UsageError, RunError) as error:
-        if not str(error).startswith(about_source(name, "")):
-            error.args = (about_source(name, str(error)),)
+        error.args = (about_source(name, str(error)),)
         raise
+    finally:
+        log.removeFilter(named)

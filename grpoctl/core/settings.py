@@ -215,7 +215,7 @@ class GrpoSettings(Section):
         False, "No loss from episodes that ran out of tokens, turns or time. They still count in the baseline."
     )
     balance_sources: bool = about(
-        True, "In a mixture, a source's share of the loss is its share of the groups. Off: long replies weigh more."
+        True, "In a mixture, a source's share of the loss is that of the groups, and `batch` scales each one apart."
     )
     refill_rounds: Repeats = about(0, "How often a step may draw new tasks in place of groups that tied.")
     patience: Count = about(20, "Fail after this many steps in a row without signal. 5 that all succeed end as solved.")

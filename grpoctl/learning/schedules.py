@@ -31,7 +31,7 @@ def task_index(position: int, tasks: int, seed: int) -> int:
     return _shuffled(tasks, derive_seed(seed, "order", epoch))[place]
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=64)
 def _shuffled(count: int, seed: int) -> list[int]:
     stream = random.Random(seed)
     return sorted(range(count), key=lambda _: stream.random())  # Python keeps random() stable, but not shuffle().

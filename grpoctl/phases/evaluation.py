@@ -1,65 +1,77 @@
 """One pass over some tasks: the work of `collect` and `eval`, and of training's validation and test."""
 
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 from ..core.episode import Episode
 from ..core.errors import RunError, UsageError
+from ..core.mixture import Name, about_source, metric_prefix, naming, shares
 from ..core.progress import log
 from ..core.task import Split, Task
 from ..registry.episodes import EpisodeStore, Filter
 from ..reporting.diagnosis import last_line
 from ..reporting.differences import paired
-from ..reporting.slices import sliced_figures
-from ..reporting.statistics import Tally, paired_means
+from ..reporting.slices import PassTally
+from ..reporting.statistics import paired_means
 from ..rollout.passes import Group
-from ..session.data.picking import pick
 from ..session.origins.seen import seen_at_start
 from ..session.rollouts import Rollouts
 from ..session.run_log import RunLog
 from ..session.session import Result, Session
 from ..session.successes import Successes
+from ..session.task_source import TaskSource
 
 Groups = Iterable[Sequence[Episode]]
 
 
 @dataclass(frozen=True)
 class TaskGroups(Sequence[Group]):
-    """A group for each task, made when it is asked for."""
+    """A group for each task, of its source's size, made when it is asked for."""
 
     tasks: Sequence[Task]
-    size: int
+    sizes: Mapping[Name, int]
 
     def __len__(self) -> int:
         return len(self.tasks)
 
     def __getitem__(self, index: Any) -> Any:
-        return Group(index, self.tasks[index], range(self.size))
+        return Group(index, self.tasks[index], range(self.sizes[self.tasks[index].source_name]))
 
 
 def run_collect(session: Session) -> Result:
-    run_log, environment, _, rollouts = session
-    settings = run_log.settings.rollout
+    run_log, sources, _, rollouts = session
+    settings, tasks = run_log.settings.rollout, list[Task]()
     split = settings.split or "train"
-    tasks = _playable(rollouts, split, pick(environment.tasks(split), settings, settings.max_tasks))
+    for source in sources:
+        with naming(source.name):
+            if split == "train" and not source.share:
+                log.info("It has the weight 0, so none of its episodes are collected for training.")
+            else:
+                tasks += _playable(source, split, source.settings.rollout.max_tasks)
+    if not tasks:
+        raise UsageError("--task-ids picks only tasks of weight 0, which are not collected. Play them with `eval`.")
     run_log.episodes.reopen_errors(0, split)
-    groups = rollouts.play(TaskGroups(tasks, settings.num_generations), 0, split, settings.temperature, "Collecting")
-    figures = _figures(rollouts.successes, tasks, groups, partial(run_log.episodes.by_task, split, 0))
+    sizes = {source.name: source.settings.rollout.num_generations for source in sources}
+    groups = rollouts.play(TaskGroups(tasks, sizes), 0, split, settings.temperature, "Collecting")
+    figures = _figures(run_log, rollouts.successes, tasks, groups, partial(run_log.episodes.by_task, split, 0))
     _conclude(run_log, figures)
     return {"split": split, **figures}
 
 
 def run_eval(session: Session) -> Result:
-    run_log, environment, _, rollouts = session
-    settings = run_log.settings
-    split = settings.rollout.split or "test"
-    limits = {"train": settings.rollout.max_tasks, "val": settings.eval.val_tasks, "test": settings.eval.test_tasks}
-    tasks = _playable(rollouts, split, pick(environment.tasks(split), settings.rollout, limits[split]))
-    if seen := len(seen_at_start(run_log, environment, tasks)):
-        log.warning(f"{seen} of these {len(tasks)} tasks were seen in training.")
+    run_log, sources, _, rollouts = session
+    split, tasks, seen = run_log.settings.rollout.split or "test", list[Task](), 0
+    for source in sources:
+        settings = source.settings
+        limits = {"train": settings.rollout.max_tasks, "val": settings.eval.val_tasks, "test": settings.eval.test_tasks}
+        with naming(source.name):
+            own = _playable(source, split, limits[split])
+            if known := len(seen_at_start(run_log, source.environment, [task.own for task in own])):
+                log.warning(f"{known} of these {len(own)} tasks were seen in training.")
+        tasks, seen = tasks + own, seen + known
     figures = evaluate(run_log, rollouts, tasks, 0, split, "Evaluating")
     _conclude(run_log, figures)
     return {"split": split, **figures, "seen_in_training": seen}
@@ -71,14 +83,15 @@ def evaluate(run_log: RunLog, rollouts: Rollouts, tasks: Sequence[Task], step: i
     size = settings.num_generations
     if not (split == "val" and run_log.has(step, "val/reward")):  # Else it was acted on.
         run_log.episodes.reopen_errors(step, split)
-    groups = rollouts.play(TaskGroups(tasks, size * settings.passes), step, split, settings.temperature, stage)
+    sizes = dict.fromkeys(shares(run_log.settings), size * settings.passes)
+    groups = rollouts.play(TaskGroups(tasks, sizes), step, split, settings.temperature, stage)
     if settings.passes == 1:
-        return _figures(rollouts.successes, tasks, groups, stored)
+        return _figures(run_log, rollouts.successes, tasks, groups, stored)
     if not settings.temperature and not run_log.settings.rollout.policy:
         log.warning("Greedy passes are all alike. For their spread to mean something, --set eval.temperature above 0.")
-    passes = [Tally() for _ in range(settings.passes)]
-    figures = _figures(rollouts.successes, tasks, _tallied(groups, passes, size), stored)
-    means = [tally.summary().mean_reward for tally in passes]
+    passes = [PassTally(tasks, run_log.run.weights) for _ in range(settings.passes)]
+    figures = _figures(run_log, rollouts.successes, tasks, _tallied(groups, passes, size), stored)
+    means = [tally.figures()["mean_reward"] for tally in passes]
     known = [mean for mean in means if mean is not None]
     return figures | {"pass_means": means, "pass_spread": statistics.stdev(known) if known[1:] else None}
 
@@ -89,14 +102,16 @@ def difference_on_test(store: EpisodeStore, step: int) -> Result | None:
     return asdict(paired(before, after)) if before.keys() & after.keys() else None
 
 
-def figures_of(tasks: Sequence[Task], played: Groups) -> Result:
+def figures_of(tasks: Sequence[Task], played: Groups, weights: Mapping[str, float]) -> Result:
     """Add up a pass's episodes as they come, since it can be far larger than memory."""
-    figures = sliced_figures(tasks, played)
-    if not figures["scored"]:
-        raise RunError(
-            f"No reward function applied to any of {figures['episodes']} episodes: each returned None. "
-            "For a wrong answer, return 0."
-        )
+    tally = PassTally(tasks, weights)
+    for episodes in played:
+        tally.add(episodes)
+    figures = tally.figures()
+    for name, own in figures.get("by_source", {None: figures}).items():
+        if not own["scored"]:
+            said = f"No reward function applied to any of {own['episodes']} episodes: each returned None."
+            raise RunError(about_source(name, f"{said} For a wrong answer, return 0."))
     return figures
 
 
@@ -110,7 +125,10 @@ def as_metrics(figures: Result, prefix: str = "") -> dict[str, float]:
         **{key: figures.get(key) for key in ("ci_low", "ci_high", "scored", "errors", "unscored", "pass_spread")},
         **{f"reward/{part}": value for part, value in figures["parts"].items()},
     }
-    return {prefix + name: value for name, value in named.items() if value is not None}
+    metrics = {prefix + name: value for name, value in named.items() if value is not None}
+    for name, own in figures.get("by_source", {}).items():
+        metrics |= as_metrics(own, metric_prefix(name) + prefix)
+    return metrics
 
 
 def _conclude(run_log: RunLog, figures: Result) -> None:
@@ -124,20 +142,23 @@ def _conclude(run_log: RunLog, figures: Result) -> None:
         )
 
 
-def _figures(successes: Successes, tasks: Sequence[Task], playing: Groups, stored: Callable[[], Groups]) -> Result:
+def _figures(
+    run_log: RunLog, successes: Successes, tasks: Sequence[Task], playing: Groups, stored: Callable[[], Groups]
+) -> Result:
     """Add up groups as they are played, and again from the registry if their successes were withdrawn meanwhile."""
-    withdrawn, figures = successes.withdrawn, figures_of(tasks, playing)
-    return figures if successes.withdrawn == withdrawn else figures_of(tasks, stored())
+    withdrawn, figures = successes.withdrawn, figures_of(tasks, playing, run_log.run.weights)
+    return figures if successes.withdrawn == withdrawn else figures_of(tasks, stored(), run_log.run.weights)
 
 
-def _playable(rollouts: Rollouts, split: Split, tasks: list[Task]) -> list[Task]:
-    tasks = rollouts.playable(split, tasks)
-    if not tasks:
+def _playable(source: TaskSource, split: Split, limit: int | None) -> list[Task]:
+    if (picked := source.picked(split, limit)) is None:
+        return []
+    if not (tasks := source.playable(split, picked)):
         raise UsageError(f"There are no {split} tasks to play. Try another --split.")
-    return tasks
+    return [task.of_source(source.name) for task in tasks]
 
 
-def _tallied(groups: Groups, passes: Sequence[Tally], size: int) -> Groups:
+def _tallied(groups: Groups, passes: Sequence[PassTally], size: int) -> Groups:
     for group in groups:
         for index, tally in enumerate(passes):
             tally.add(group[index * size : (index + 1) * size])

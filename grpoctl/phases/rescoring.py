@@ -1,14 +1,17 @@
 """`rescore`: another run's episodes, copied as they were played and graded again. No model is loaded."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import groupby
 from typing import Any
 
-from ..core.episode import Episode
-from ..core.errors import UsageError
-from ..core.layers import Layer, build, changed, flatten, parse, within, without
-from ..core.settings import Settings
+from ..core.episode import Episode, source_of
+from ..core.errors import UsageError, unknown
+from ..core.layers import Layer, as_source, build, changed, flatten, of_source, parse, source_names, within, without
+from ..core.mixture import Name, metric_prefix, naming
+from ..core.settings import SOURCE_SECTIONS, Settings
+from ..core.source_entries import MIX
 from ..core.task import SPLITS, Split
 from ..inputs.code.plugins import parse_reward
 from ..learning.advantages import group_has_signal
@@ -16,6 +19,7 @@ from ..registry.episodes import EpisodeStore
 from ..registry.home import Home
 from ..registry.runs import TRAINING_KINDS, Run, get_run
 from ..reporting.statistics import Tally
+from ..reporting.weighting import combined
 from ..rollout.grading.judge import SCORE
 from ..rollout.grading.success import carried_over
 from ..rollout.passes import Grading, Pass
@@ -33,13 +37,40 @@ GRADING = (
     *("reward.functions", "reward.args", "reward.timeout", "reward.workers", "reward.success"),
     *("judge", "api", "sandbox", "rollout.retries"),
 )
+OF_A_SOURCE = ("reward.functions", "reward.args", "reward.success", "judge")
 
 
 def rescore_settings(source: Run, asked: Mapping[str, Any]) -> Settings:
     """Lay `asked` over the source's settings. Naming a reward or a judge sets aside both of the source's."""
     given = flatten(asked)
+    return _of_a_mixture(source, given) if source.weights else _of_one(source, given)
+
+
+def _of_a_mixture(source: Run, given: Layer) -> Settings:
+    if unnamed := within(given, *OF_A_SOURCE):
+        raise UsageError(
+            f"Each source of {source.name} has its own {min(unnamed)}. "
+            f"Name the one to change: --set mix.{next(iter(source.weights))}.{min(unnamed)}=..."
+        )
+    for name in sorted(set(source_names(given)) - source.weights.keys()):
+        raise unknown("source", name, source.weights)
+    _require_grading(within(given, *(f"{MIX}.{name}.weight" for name in source.weights)))
+    shared = without(given, MIX)
+    layer = without(flatten(_of_one(source, shared).model_dump()), MIX)
+    for name, weight in source.weights.items():
+        with naming(name):
+            own = flatten(_of_one(source.for_source(name), shared | of_source(given, name)).model_dump())
+        layer |= as_source(name, {"weight": weight} | within(own, *SOURCE_SECTIONS))
+    return build(layer)
+
+
+def _require_grading(given: Layer) -> None:
     if others := without(given, *GRADING, "run.report_to"):
         raise UsageError(f"rescore plays nothing, so it cannot change {min(others)}. It takes: {', '.join(GRADING)}.")
+
+
+def _of_one(source: Run, given: Layer) -> Settings:
+    _require_grading(given)
     kept = without(flatten(source.given_settings), "teacher", "distill", "ray", "reward.shuffle", "run.report_to")
     specs = build(given).reward.functions
     if "reward.functions" in given or given.get("judge.model"):
@@ -72,17 +103,20 @@ def check_source(home: Home, source: Run) -> None:
 
 
 def run_rescore(session: Session) -> Result:
-    run_log, environment, _, rollouts = session
+    run_log, parts, _, rollouts = session
     home, source = run_log.home, get_run(run_log.home, run_log.run.parent or "")
     check_source(home, source)
     stored = EpisodeStore(home, source.name)
     run_log.pin(f"episodes:{source.name}", [stored.count(), source.result])
-    environment.require_reward()
-    environment.playable([task for split in SPLITS for task in stored.tasks(split)], None, stored=True)
-    steps_per_epoch = played_in(home, source).provenance.get("steps_per_epoch")
-    grading = environment.grading(run_log.settings.train.steps, steps_per_epoch)
-    rescorer = Rescorer(run_log, rollouts.successes, grading, source)
-    check_success_name(run_log.settings, rescorer.samples())
+    steps = run_log.settings.train.steps, played_in(home, source).provenance.get("steps_per_epoch")
+    gradings = {part.name: part.environment.grading(*steps) for part in parts}
+    rescorer = Rescorer(run_log, rollouts.successes, gradings, source)
+    tasks = [task for split in SPLITS for task in stored.tasks(split)]
+    for part in parts:
+        with naming(part.name):
+            part.environment.require_reward()
+            part.environment.playable([task for task in tasks if task.source_name == part.name], None, stored=True)
+            check_success_name(part.settings, rescorer.samples(part.name))
     for (step, split), places in groupby(stored.places(), lambda place: place[:2]):
         rescorer.grade_pass(step, split, [index for _, _, index in places])
     rescorer.count.require_a_score()
@@ -90,40 +124,41 @@ def run_rescore(session: Session) -> Result:
 
 
 class Rescorer:
-    def __init__(self, run_log: RunLog, successes: Successes, grading: Grading, source: Run) -> None:
-        self._run_log, self._successes, self._grading, self._source = run_log, successes, grading, source
+    def __init__(self, run_log: RunLog, successes: Successes, gradings: Mapping[Name, Grading], source: Run) -> None:
+        self._run_log, self._successes, self._gradings, self._source = run_log, successes, gradings, source
         self._stored = EpisodeStore(run_log.home, source.name)
         self._from_run = parse(source.settings).train.from_run if source.kind == "train" else None
         self.count, self._failed_in_play = ScoreCount(run_log, "Rescoring", self._stored.count()), 0
 
-    def samples(self) -> Iterator[Episode]:
-        """One group graded anew and not stored, then every episode as it was played."""
-        places = self._stored.places()
-        first = [replace(e, graded=e.outcome == "error") for e in self._as_played(*places[0])]
-        yield from self._grading.changes(first)
-        for place in places:
-            yield from self._as_played(*place)
+    def samples(self, name: Name) -> Iterator[Episode]:
+        """One group of a source graded anew and not stored, then each of its episodes as it was played."""
+        groups = (self._as_played(*place) for place in self._stored.places())
+        for number, group in enumerate(group for group in groups if source_of(group) == name):
+            if not number:
+                yield from self._gradings[name].changes([replace(e, graded=e.outcome == "error") for e in group])
+            yield from group
 
     def grade_pass(self, step: int, split: Split, indices: Sequence[int]) -> None:
-        run_log, tally, with_signal = self._run_log, Tally(), 0
+        run_log, counts = self._run_log, Counter[str]()
+        tallies: defaultdict[Name, Tally] = defaultdict(Tally)
         run_log.episodes.reopen_errors(step, split)
         withdrawn = self._successes.withdrawn
-        graded = Pass(run_log.episodes, step, split, self._grading).grade(self._copies(step, split, indices))
+        graded = Pass(run_log.episodes, step, split, self._gradings).grade(self._copies(step, split, indices))
         for group in self._successes.settled(graded):
-            tally.add([episode for episode in group if not episode.teacher])
-            with_signal += group_has_signal(group)
+            tallies[source_of(group)].add([episode for episode in group if not episode.teacher])
+            for prefix in {"", metric_prefix(source_of(group))}:
+                counts.update({f"{prefix}groups": 1, f"{prefix}groups_with_signal": int(group_has_signal(group))})
             self.count.add(group, with_teacher=True)
-            if self.count.done - self._failed_in_play >= HOPELESS_AFTER:
-                self.count.require_a_score()
+            self.count.require_a_score(after=HOPELESS_AFTER + self._failed_in_play)
         if self._successes.withdrawn != withdrawn:
-            tally = Tally(run_log.episodes.by_task(split, step))
+            tallies.clear()
+            for episodes in run_log.episodes.by_task(split, step):
+                tallies[source_of(episodes)].add(episodes)
         training = self._source.played_as in TRAINING_KINDS
-        figures = asdict(tally.summary())
+        figures = combined({name: asdict(tally.summary()) for name, tally in tallies.items()}, self._source.weights)
         prefix = f"{split}/" if training and split != "train" else ""
         metrics = as_metrics(figures, prefix) if figures["episodes"] else {}
-        if training and split == "train":
-            metrics |= {"groups": len(indices), "groups_with_signal": with_signal}
-        run_log.record(step, metrics, replace=True)
+        run_log.record(step, {**metrics, **(counts if training and split == "train" else {})}, replace=True)
 
     def _copies(self, step: int, split: Split, indices: Sequence[int]) -> Iterator[list[Episode]]:
         """Copy the source's groups. What the run has already is left as it is, so a resume grades only the rest."""
@@ -131,7 +166,7 @@ class Rescorer:
         for index in indices:
             played = self._as_played(step, split, index)
             self._failed_in_play += sum(episode.outcome == "error" for episode in played)
-            ours.add(*(replace(e, graded=not self._grading.awaited_by(e)) for e in played))
+            ours.add(*(replace(e, graded=not self._gradings[source_of(played)].awaited_by(e)) for e in played))
             yield ours.group(step, split, index)
 
     def _as_played(self, step: int, split: Split, index: int) -> list[Episode]:
@@ -152,9 +187,9 @@ def _result(store: EpisodeStore, source: Run) -> Result:
     earlier = source.result or {}
     split = "train" if source.played_as in TRAINING_KINDS else store.places()[0][1]
     tasks = store.tasks(split)
-    result = {"split": split, **figures_of(tasks, store.by_task(split))} if tasks else {}
+    result = {"split": split, **figures_of(tasks, store.by_task(split), source.weights)} if tasks else {}
     if "test" in earlier:
         steps, tasks = {"start": 0, "test": earlier["checkpoint"]}, store.tasks("test")
-        result |= {name: figures_of(tasks, store.by_task("test", step)) for name, step in steps.items()}
+        result |= {name: figures_of(tasks, store.by_task("test", step), source.weights) for name, step in steps.items()}
         result |= {"checkpoint": earlier["checkpoint"], "difference": difference_on_test(store, steps["test"])}
     return result

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..core.errors import UsageError
-from ..core.layers import changed, flatten, parse, within, without
+from ..core.layers import changed, everywhere, flatten, parse, plain_key, within, without
 from ..core.progress import OnProgress, log
 from ..core.settings import Settings
 from ..registry.episodes import EpisodeStore
@@ -92,10 +92,11 @@ def amendment(home: Home, stored: Run, steps: int | None, settings: Mapping[str,
     """Check what a resume was asked to change, and give the function that stores it once the run is claimed."""
     before, asked = parse(stored.settings), flatten(settings)
     secrets = given_again(before, asked)
-    machinery = moved(before, without(asked, *secrets))
+    machinery = moved(before, without(asked, *secrets, *map(plain_key, secrets)))
 
     def amend(claimed: Run) -> Run:
-        layer = within(flatten(machinery.model_dump()), *MOVABLE) | secrets
+        layer = flatten(machinery.model_dump())
+        layer = within(layer, *everywhere(layer, *MOVABLE)) | secrets
         return update_run(home, stored.name, settings=changed(_extended(home, claimed, steps), layer).model_dump())
 
     return amend

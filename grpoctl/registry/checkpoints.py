@@ -3,13 +3,19 @@
 A `checkpoint` is a folder that stock PEFT or transformers loads. A `state` is what training needs to go on from it.
 """
 
+import math
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
+from ..core.mixture import metric_prefix, metrics_of
 from .files import Stored, stored_files
+from .grades import reward_span
 from .home import Home
 from .metrics import read_metrics
 from .runs import Run, all_runs
+
+Series = Mapping[str, list[tuple[int, float]]]
 
 
 def validation_metric(name: str) -> str:
@@ -20,10 +26,35 @@ def validation_metric(name: str) -> str:
 def validation_scores(home: Home, run: Run) -> dict[int, tuple[float, float]]:
     """For each validated step, its score and minus its unscored episodes, so that a higher pair is a better one.
 
-    An error counts as the worst validation, and an unscored episode as 0 or, if that is less, as the worst.
+    A mixture's score is the weighted mean of its sources' scores.
     """
-    chosen: dict[str, Any] = run.settings["checkpoint"]
-    metrics, sign = read_metrics(home, run.name), 1 if chosen["greater_is_better"] else -1
+    chosen, metrics = run.settings["checkpoint"], read_metrics(home, run.name)
+    if not run.weights:
+        return _scores(chosen, metrics)
+    weights = {name: weight for name, weight in run.weights.items() if weight}
+    scores = {name: _scores(chosen, metrics_of(metrics, name)) for name in weights}
+    scores = {name: own for name, own in scores.items() if f"{metric_prefix(name)}val/reward" in metrics}
+    steps = set.intersection(*map(set, scores.values())) if scores else set()
+    factors = {name: weights[name] / sum(map(weights.__getitem__, scores)) for name in scores}
+    if chosen["metric_for_best_model"] == "reward":
+        factors = {name: factor / _unit(reward_span(home, run.name, name, steps)) for name, factor in factors.items()}
+    return {
+        step: (
+            math.fsum(factors[name] * own[step][0] for name, own in scores.items()),
+            sum(own[step][1] for own in scores.values()),
+        )
+        for step in sorted(steps)
+    }
+
+
+def _unit(span: float) -> float:
+    """The nearest power of ten, from 1 up, so that marks out of 100 do not outvote those out of 1."""
+    return float(10 ** round(math.log10(max(span, 1))))
+
+
+def _scores(chosen: Mapping[str, Any], metrics: Series) -> dict[int, tuple[float, float]]:
+    """An error counts as the worst validation, and an unscored episode as 0 or, if that is less, as the worst."""
+    sign = 1 if chosen["greater_is_better"] else -1
     scores = {step: sign * value for step, value in metrics.get(validation_metric(chosen["metric_for_best_model"]), [])}
     worst, scored = min(scores.values(), default=0.0), dict(metrics.get("val/scored", []))
     errors, unscored = (Counter(dict(metrics.get(f"val/{name}", []))) for name in ("errors", "unscored"))

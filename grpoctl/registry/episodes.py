@@ -124,8 +124,9 @@ class EpisodeStore:
         return int(self._home.db.execute(query, [self._run]).fetchone()[0])
 
     def task_ids(self, split: str) -> set[str]:
-        query = "SELECT task_id FROM task_records WHERE run = ? AND split = ?"
-        return {row[0] for row in self._home.db.execute(query, [self._run, split])}
+        """The ids as their environments gave them, without a source's name."""
+        query = "SELECT task_id, source_name FROM task_records WHERE run = ? AND split = ?"
+        return {Task(id_, source_name=name).own.id for id_, name in self._home.db.execute(query, [self._run, split])}
 
     def tasks(self, split: str) -> list[Task]:
         query = "SELECT * FROM task_records WHERE run = ? AND split = ? ORDER BY rowid"

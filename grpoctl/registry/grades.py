@@ -1,12 +1,13 @@
 """Reading how episodes ended, and revising which succeeded, without their transcripts."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from ..core.episode import Episode
+from ..core.mixture import Name, metric_prefix
 from ..core.scrubbing import scrubbed_error
 from ..core.task import Task
 from .episodes import place_and_grade
@@ -67,10 +68,27 @@ def store_successes(home: Home, run: str, group: Sequence[Episode]) -> None:
         )
 
 
-def withdraw_successes(home: Home, run: str) -> None:
+def success_metrics(source: Name) -> set[str]:
+    """The metrics that rest on a source's successes: its own, and those of the whole run."""
+    return {prefix + name for prefix in ("", metric_prefix(source)) for name in METRICS}
+
+
+def withdraw_successes(home: Home, run: str, source: Name) -> None:
     with home.transaction() as db:
-        db.execute("UPDATE episode_records SET success = NULL WHERE run = ? AND success IS NOT NULL", [run])
-        db.executemany("DELETE FROM metric_records WHERE run = ? AND name = ?", [(run, name) for name in METRICS])
+        db.execute(
+            """UPDATE episode_records SET success = NULL WHERE run = ?1 AND success IS NOT NULL
+            AND task_id IN (SELECT task_id FROM task_records WHERE run = ?1 AND source_name IS ?2)""",
+            [run, source],
+        )
+        rows = [(run, name) for name in success_metrics(source)]
+        db.executemany("DELETE FROM metric_records WHERE run = ? AND name = ?", rows)
+
+
+def reward_span(home: Home, run: str, source: str, steps: Iterable[int]) -> float:
+    """How far apart a source's lowest and highest rewards lie, in the validations of these steps."""
+    query = """SELECT max(reward) - min(reward) FROM episode_records CROSS JOIN task_records USING (run, split, task_id)
+        WHERE run = ? AND step IN (SELECT value FROM json_each(?)) AND split = 'val' AND graded AND source_name = ?"""
+    return float(home.db.execute(query, [run, json.dumps([*steps]), source]).fetchone()[0] or 0.0)
 
 
 def _with_notes(row: Any) -> Episode:

@@ -43,6 +43,8 @@ class Chat:
     The ids of a text that is far too long are only its start, which is itself longer than `max_context`.
     """
 
+    _lock = threading.Lock()  # The chats of a mixture's sources share a tokenizer.
+
     def __init__(
         self, tokenizer: Any, stop_ids: frozenset[int], max_context: int, settings: RolloutSettings | None = None
     ) -> None:
@@ -50,7 +52,6 @@ class Chat:
         self.max_context = max_context
         self._settings = settings = settings or RolloutSettings()
         self.stop = self.stopping()
-        self._lock = threading.Lock()
         self._tools = ToolFormat(tokenizer)
         self._arguments = TemplateArguments(tokenizer, settings.chat_template_kwargs)
         self._special = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}

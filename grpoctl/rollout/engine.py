@@ -7,7 +7,8 @@ one to see finished episodes, so torch and the registry each stay on one thread,
 import queue
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from ..core.env import Env
 from ..core.episode import Episode
+from ..core.mixture import Name
 from ..core.seeds import derive_seed
 from ..core.settings import RolloutSettings
 from .play import Cancelled, Play
@@ -34,6 +36,16 @@ AGENT_STREAMS = 8
 
 
 @dataclass(frozen=True)
+class Setup:
+    """Where the episodes of one source are played, by whom, and within which limits."""
+
+    make_env: "Callable[[], Env] | Agent"
+    policy: Model | Script
+    limits: RolloutSettings
+    teacher: Script | None = None
+
+
+@dataclass(frozen=True)
 class Ask:
     """A request, and what to call once it is sampled. An agent may have several under way."""
 
@@ -49,6 +61,7 @@ class Rollout:
     """An episode in progress. A stuck one gets a `forced_result`, and all else from its thread is ignored."""
 
     play: Play
+    setup: Setup
     attempt: int
     thread: threading.Thread = field(init=False)
     answers: queue.SimpleQueue[bool] = field(default_factory=queue.SimpleQueue)
@@ -59,32 +72,32 @@ class Rollout:
 
 
 class Engine:
-    """One pass of a policy over some episodes, each in an environment of its own or played by an agent."""
+    """One pass of a policy over some episodes, each in an environment of its own or played by an agent.
 
-    def __init__(
-        self,
-        make_env: "Callable[[], Env] | Agent",
-        policy: Model | Script,
-        limits: RolloutSettings,
-        seed: int,
-        teacher: Script | None = None,
-    ) -> None:
-        self._make_env, self._policy, self._limits, self._seed = make_env, policy, limits, seed
-        self._teacher = teacher
-        self._sampler = policy.sampler if isinstance(policy, Model) else None
+    Each is played by the setup of its task's source. Those share one sampler, and so one batch.
+    """
+
+    def __init__(self, setups: Mapping[Name, Setup], seed: int) -> None:
+        self._setups, self._seed = setups, seed
+        self._sampler = next((own.policy.sampler for own in setups.values() if isinstance(own.policy, Model)), None)
+        self._most = max(setup.limits.max_concurrency for setup in setups.values())
         self._events: queue.SimpleQueue[tuple[Rollout, Event]] = queue.SimpleQueue()
         self._rollouts: set[Rollout] = set()
+        self._in_play = Counter[Name]()
         self._sampling: dict[Request, tuple[Rollout, Ask]] = {}
 
     def play(self, blanks: Iterable[Episode]) -> Generator[Episode | None, None, None]:
         """Yield each episode as it ends, and None between times, so that the caller can see to other things."""
-        waiting = iter(blanks)
+        waiting, blank = iter(blanks), None
         with ExitStack() as cleanup:
             cleanup.callback(self._cancel)
             serving = False
             while True:
-                while len(self._rollouts) < self._limits.max_concurrency and (blank := next(waiting, None)):
+                while len(self._rollouts) < self._most and (blank := blank or next(waiting, None)):
+                    if self._in_play[name := blank.task.source_name] >= self._setups[name].limits.max_concurrency:
+                        break
                     self._start(blank)
+                    blank = None
                 if not self._rollouts:
                     return
                 self._enforce_turn_timeout()
@@ -99,9 +112,11 @@ class Engine:
                 yield None
 
     def _start(self, blank: Episode, attempt: int = 0) -> None:
-        rollout = Rollout(Play(blank, self._limits), attempt)
+        setup = self._setups[blank.task.source_name]
+        rollout = Rollout(Play(blank, setup.limits), setup, attempt)
         rollout.thread = threading.Thread(target=self._work, args=(rollout,), daemon=True)
         self._rollouts.add(rollout)
+        self._in_play[blank.task.source_name] += 1
         rollout.thread.start()
 
     def _work(self, rollout: Rollout) -> None:
@@ -111,9 +126,9 @@ class Engine:
             self._events.put((rollout, error))
 
     def _played(self, rollout: Rollout) -> Episode:
-        play, blank = rollout.play, rollout.play.blank
-        policy = self._teacher if self._teacher and blank.teacher else self._policy
-        seed = derive_seed(self._seed, blank.step, blank.task.id, blank.sample)
+        play, setup, blank = rollout.play, rollout.setup, rollout.play.blank
+        policy = setup.teacher if setup.teacher and blank.teacher else setup.policy
+        seed = derive_seed(self._seed, blank.step, blank.task.own.id, blank.sample)
 
         def submit(request: Request, sampled: Callable[[], None]) -> None:
             self._events.put((rollout, Ask(request, sampled)))
@@ -126,11 +141,11 @@ class Engine:
         def player(env: Env) -> Player:
             if isinstance(policy, Model):
                 return ModelPlayer(policy, seed, sample)
-            return ScriptedPlayer(partial(play.call, policy, env), self._limits.stop)
+            return ScriptedPlayer(partial(play.call, policy, env), setup.limits.stop)
 
-        if callable(self._make_env):
-            return play.run(self._make_env, player)
-        return self._make_env.play(blank, policy, seed, submit, lambda: play.cancelled)
+        if callable(setup.make_env):
+            return play.run(setup.make_env, player)
+        return setup.make_env.play(blank, policy, seed, submit, lambda: play.cancelled)
 
     def _next_event(self) -> tuple[Rollout, Event] | None:
         timeout = POLL_SECONDS
@@ -153,7 +168,7 @@ class Engine:
         for request in rollout.sampling:  # Its agent did not wait for it, so it ends at its next token.
             request.max_new_tokens = len(request.ids) + 1
         self._release(rollout, keep=0)
-        if event.outcome == "error" and rollout.attempt < self._limits.retries:
+        if event.outcome == "error" and rollout.attempt < rollout.setup.limits.retries:
             self._start(rollout.play.blank, rollout.attempt + 1)
             return None
         return event
@@ -163,7 +178,7 @@ class Engine:
         request = ask.request
         rollout.streams = [*(stream for stream in rollout.streams if stream is not request.stream), request.stream]
         rollout.sampling.add(request)
-        self._release(rollout, keep=1 if callable(self._make_env) else AGENT_STREAMS)
+        self._release(rollout, keep=1 if callable(rollout.setup.make_env) else AGENT_STREAMS)
         rollout.awaited_until, self._sampling[request] = 0.0, (rollout, ask)
         self._sampler.submit(request)
 
@@ -187,8 +202,9 @@ class Engine:
             ask.sampled()
 
     def _enforce_turn_timeout(self) -> None:
-        limit, now = self._limits.turn_timeout, time.monotonic()
+        now = time.monotonic()
         for rollout in self._rollouts:
+            limit = rollout.setup.limits.turn_timeout
             if (since := rollout.play.called_at) is not None and now - since > limit and not rollout.forced_result:
                 error = f"TimeoutError: the environment did not answer within {limit:g} s (rollout.turn_timeout)"
                 rollout.play.cancelled = True
@@ -202,6 +218,7 @@ class Engine:
 
     def _remove(self, rollout: Rollout) -> None:
         self._rollouts.remove(rollout)
+        self._in_play[rollout.play.blank.task.source_name] -= 1
         rollout.play.cancelled = True
         rollout.answers.put(False)
 

@@ -3,11 +3,12 @@
 import queue
 import threading
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 
 from ..core.episode import Episode
+from ..core.mixture import Name
 from ..core.scrubbing import scrubbed
 from ..core.task import Split, Task
 from ..registry.episodes import EpisodeStore
@@ -55,12 +56,13 @@ class Grading:
 
 
 class Pass:
-    def __init__(self, store: EpisodeStore, step: int, split: Split, grading: Grading) -> None:
-        self._store, self._step, self._split, self._grading = store, step, split, grading
+    def __init__(self, store: EpisodeStore, step: int, split: Split, gradings: Mapping[Name, Grading]) -> None:
+        self._store, self._step, self._split, self._gradings = store, step, split, gradings
+        self._functions = [grading.functions for grading in gradings.values() if grading.functions]
         self._open: dict[int, tuple[int, list[Episode]]] = {}
         self._graded: queue.SimpleQueue[tuple[list[Episode], list[Episode]] | BaseException] = queue.SimpleQueue()
         self._grading_now = 0
-        self._graders = threading.Semaphore(max(MAX_GRADING, grading.functions.workers if grading.functions else 0))
+        self._graders = threading.Semaphore(max(MAX_GRADING, sum(own.workers for own in self._functions)))
 
     def run(self, groups: Sequence[Group], engine: Engine) -> Generator[list[Episode], None, None]:
         """Yield each group once it is stored and graded, in the order in which they end."""
@@ -69,7 +71,7 @@ class Pass:
         with closing(engine.play(self._blanks(group for group in groups if group.index not in whole))) as playing:
             for episode in playing:
                 if episode is not None:
-                    episode = replace(episode, graded=not self._grading.awaited_by(episode))
+                    episode = replace(episode, graded=not self._gradings[episode.task.source_name].awaited_by(episode))
                     self._store.add(episode)
                     self._note(episode)
                 while not self._graded.empty():
@@ -121,7 +123,7 @@ class Pass:
 
     def _grade(self, members: list[Episode]) -> None:
         try:
-            graded = self._grading.changes(members)
+            graded = self._gradings[members[0].task.source_name].changes(members)
             samples = {episode.sample for episode in graded}
             self._graded.put(([member for member in members if member.sample not in samples], graded))
         except BaseException as error:
@@ -129,8 +131,12 @@ class Pass:
         finally:
             self._graders.release()
 
-    def _waiting(self) -> AbstractContextManager[None]:
-        return self._grading.functions.waits.waiting() if self._grading.functions else nullcontext()
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        with ExitStack() as waits:
+            for functions in self._functions:
+                waits.enter_context(functions.waits.waiting())
+            yield
 
     def _next_graded(self) -> list[Episode]:
         with self._waiting():

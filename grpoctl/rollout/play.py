@@ -79,7 +79,7 @@ class Play:
             self.called_at = None
 
     def _converse(self, env: Env, player: Player) -> Outcome:
-        shown, restart = self._prompt(_messages(self.call(env.reset, self.blank.task), "reset()"), env.tools), True
+        shown, restart = self._prompt(_messages(self.call(env.reset, self.blank.task.own), "reset()"), env.tools), True
         if not shown:
             raise ValueError("reset() returned no messages")
         self._messages += shown

@@ -48,7 +48,7 @@ class Environment:
     ) -> None:
         self.env_class = env_with_tools(settings.env.name, settings.env.has_tools)
         self.rewards, self.judge = rewards, judge
-        self._name, self._system = settings.env.name, settings.rollout.system
+        self._name, self.system = settings.env.name, settings.rollout.system
         self._command, self._distills_alone = settings.env.agent_command, settings.distill.share == 1
         self._tasks: dict[Split, list[Task]] = {}
         self._data, self._retries = settings.data, settings.rollout.retries
@@ -101,7 +101,7 @@ class Environment:
     def prompts(self, tasks: Sequence[Task]) -> list[list[Message] | None]:
         """Each task's prompt, where the environment can tell it without a reset."""
         with self._idle_env() as env:
-            prompts = (p and with_system(list(map(Message.of, p)), self._system) for p in map(env.prompt, tasks))
+            prompts = (p and with_system(list(map(Message.of, p)), self.system) for p in map(env.prompt, tasks))
             return [prompt and with_tools(prompt, env.tools) for prompt in prompts]
 
     def playable(self, tasks: Sequence[Task], chat: "Chat | None", stored: bool = False) -> list[Task]:

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,22 +10,18 @@ from ..core.errors import UsageError
 from ..core.layers import parse
 from ..core.progress import OnProgress, log
 from ..core.settings import Settings
-from ..inputs.code.plugins import GLOBALS
 from ..registry.episodes import EpisodeStore, Filter
 from ..registry.home import Home
 from ..registry.metrics import read_metrics
 from ..registry.runs import Run, claim, create_run, discard_if_empty, get_run, update_run
 from .data.layouts import columns_begun_with, misread
-from .environment import open_environment
 from .launch import import_loader
-from .origins.provenance import Changed, input_hashes, of_a_reward, refuse_changes, versions
+from .origins.provenance import Changed, input_hashes, of_a_reward, of_globals, refuse_changes, versions
 from .origins.references import Reference, resolve
-from .rollouts import Rollouts
 from .run_log import RunLog
-from .session import Result, Session, Work
+from .session import Result, Work, open_session
 from .settings.device import device_for
 from .settings.secrets import say_how_to_give_again, with_secrets
-from .weights import Weights
 
 TO_GO_ON = "To go on from here: grpoctl resume"
 
@@ -48,7 +44,7 @@ def begin(
         home,
         name,
         kind=kind,
-        env=settings.env.name,
+        env="+".join(settings.mix) or settings.env.name,
         model=settings.rollout.policy or settings.model.name,
         parent=parent and parent.partition("@")[0],
         parent_step=origin.step,
@@ -116,13 +112,8 @@ def _carry_out(home: Home, run: Run, start: Reference, work: Work, on_progress: 
         settings = with_secrets(parse(run.given_settings), run.kind)
         if run.kind != "rescore":
             import_loader(settings)
-        with open_environment(settings, run.owner, home) as environment, ExitStack() as held:
-            run_log = RunLog(home, run, settings, on_progress)
-            weights = Weights(run_log, start, held)
-            rollouts = Rollouts(run_log, environment, weights, held)
-            run_log.note(columns={} if run.kind == "rescore" else environment.announce_columns())
-            with run_log.trackers:
-                result = {"run": run.name, **work(Session(run_log, environment, weights, rollouts))}
+        with open_session(RunLog(home, run, settings, on_progress), start) as session:
+            result = {"run": run.name, **work(session)}
         update_run(home, run.name, status="paused" if result.get("paused") else "done", result=result)
     return result
 
@@ -141,7 +132,7 @@ def _with_present_inputs(home: Home, run: Run, present: Mapping[str, str]) -> Ru
         refuse_changes(run.name, stored, present)
     except Changed as refusal:
         if episodes.count() and any(map(of_a_reward, refusal.inputs)):
-            in_python = any(name.startswith(GLOBALS) for name in stored)
+            in_python = any(map(of_globals, stored))
             cure = f"grpoctl.rescore({run.name!r}, reward=...)" if in_python else f"grpoctl rescore {run.name}"
             raise Changed(run.name, refusal.inputs, f"To grade its stored episodes with the new code: {cure}") from None
         raise

@@ -12,7 +12,7 @@ from ..core.episode import Episode
 from ..core.messages import Message
 from ..core.settings import Settings
 from ..core.task import Task
-from ..rollout.engine import Engine
+from ..rollout.engine import Engine, Setup
 from ..rollout.grading.success import Threshold, one_is_the_top, paying
 from ..rollout.players import Reply, Script, find_script
 from .environment import Environment
@@ -54,7 +54,9 @@ class Prober:
 
     def _play(self, script: Script) -> list[Episode]:
         blanks = [Episode(task, group=index) for index, task in enumerate(self._tasks)]
-        engine = Engine(self._environment.make_env, script, self._settings.rollout, self._settings.run.seed)
+        engine = Engine(
+            {None: Setup(self._environment.make_env, script, self._settings.rollout)}, self._settings.run.seed
+        )
         return sorted(filter(None, engine.play(blanks)), key=lambda episode: episode.group)
 
     def _graded(self, episode: Episode) -> Episode:

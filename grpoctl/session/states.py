@@ -23,6 +23,12 @@ class Position:
     lowest: float = math.inf
     highest: float = -math.inf
     ended: str | None = None
+    failed_groups: int = 0
+    sources: dict[str, "Position"] = field(default_factory=dict)
+
+    def of(self, source: str | None) -> "Position":
+        """The position that holds a source's `drawn`, `lowest`, `highest`, and its `failed_groups` in a row."""
+        return self.sources.setdefault(source, Position()) if source else self
 
 
 def write_state(file: Path, tensors: Mapping[str, Tensor], position: Position) -> None:
@@ -32,4 +38,6 @@ def write_state(file: Path, tensors: Mapping[str, Tensor], position: Position) -
 
 def read_position(file: Path) -> Position:
     with safe_open(file, "pt") as opened:
-        return Position(**json.loads(opened.metadata()["position"]))
+        stored = json.loads(opened.metadata()["position"])
+    sources = {name: Position(**own) for name, own in stored.pop("sources", {}).items()}
+    return Position(**stored, sources=sources)

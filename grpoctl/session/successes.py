@@ -1,9 +1,11 @@
 """Deciding which of a run's graded episodes succeeded, and warning where the rewards leave that open."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ..core.episode import RAN_OUT, Episode
+from ..core.mixture import Name, about_source, key_of, sources_of
 from ..core.progress import log
 from ..registry.grades import as_played, store_successes, withdraw_successes
 from ..rollout.grading.success import Threshold, all_gave_one, one_is_the_top, paying
@@ -14,38 +16,60 @@ UNDEFINED = "No success is shown, as these rewards do not say what it is. Define
 
 
 class Successes:
-    """Grading takes every function giving 1 for success, but a function's scale shows only in its values.
+    """Those of every source. `rewardless` says, by name, whether nothing gives its episodes a reward."""
 
-    So the first episode that belies it withdraws that claim from the whole run. The run's provenance says whether
-    that has happened, and says nothing in a run that release 0.1.0 began, which keeps the rules of that release.
-    """
+    def __init__(self, run_log: RunLog, rewardless: Mapping[Name, bool]) -> None:
+        self.of = {name: SourceSuccesses(run_log, name, none) for name, none in rewardless.items()}
+        self.rewardless = {name for name, none in rewardless.items() if none}
 
-    def __init__(self, run_log: RunLog, rewardless: bool = False) -> None:
-        self._run_log, self._home, self._run, settings = run_log, run_log.home, run_log.name, run_log.settings
-        self._rule = Threshold.parse(settings.reward.success) if settings.reward.success else None
-        self._specs = paying(settings.reward)
-        self._picks_checkpoint = settings.checkpoint.metric_for_best_model == "success"
-        self._legacy = NOTE not in run_log.run.provenance and run_log.episodes.count() > 0
-        self.withdrawn: bool = run_log.run.provenance.get(NOTE, False)
-        self.defined, self.rewardless = False, rewardless
-        self._said: set[str] = set()
-        if not self._legacy:
-            run_log.note(**{NOTE: self.withdrawn})
+    @property
+    def withdrawn(self) -> set[Name]:
+        return {name for name, own in self.of.items() if own.withdrawn}
+
+    @property
+    def defined(self) -> bool:
+        return all(own.defined for own in self.of.values())
 
     def settled(self, groups: Iterable[list[Episode]]) -> Iterator[list[Episode]]:
         """The groups of a pass, with their successes decided and stored. Those given before a withdrawal are stale."""
-        parts: set[str] = set()
+        parts: defaultdict[Name, set[str]] = defaultdict(set)
         for graded in groups:
-            group = self.decided(graded, self._run)
-            if self._rule or self.withdrawn:
-                store_successes(self._home, self._run, group)
-            self.defined |= any(episode.success is not None for episode in group)
-            parts.update(name for e in group if e.reward is not None for name in ("reward", *e.parts))
-            if not self.rewardless:
-                self._warn_of_none(group)
+            group = self.of[source := graded[0].task.source_name].settled(graded)
+            parts[source].update(name for e in group if e.reward is not None for name in ("reward", *e.parts))
             yield group
-        if parts and not self.defined:
-            self._explain(", ".join(sorted(parts)))
+        for source, names in parts.items():
+            if names and not self.of[source].defined:
+                self.of[source].explain(", ".join(sorted(names)))
+
+
+class SourceSuccesses:
+    """Grading takes every function giving 1 for success, but a function's scale shows only in its values.
+
+    So the first episode that belies it withdraws that claim from the whole source. The run's provenance says whether
+    that has happened, and says nothing in a run that release 0.1.0 began, which keeps the rules of that release.
+    """
+
+    def __init__(self, run_log: RunLog, source: Name, rewardless: bool) -> None:
+        self._run_log, self._home, self._run, self._source = run_log, run_log.home, run_log.name, source
+        settings, self._note = sources_of(run_log.settings)[source], key_of(source, NOTE)
+        self._rule = Threshold.parse(settings.reward.success) if settings.reward.success else None
+        self._specs = paying(settings.reward)
+        self._picks_checkpoint = settings.checkpoint.metric_for_best_model == "success"
+        self._legacy = self._note not in run_log.run.provenance and run_log.episodes.count() > 0
+        self.withdrawn: bool = run_log.run.provenance.get(self._note, False)
+        self.defined, self._rewardless = False, rewardless
+        self._said: set[str] = set()
+        if not self._legacy:
+            run_log.note(**{self._note: self.withdrawn})
+
+    def settled(self, graded: list[Episode]) -> list[Episode]:
+        group = self.decided(graded, self._run)
+        if self._rule or self.withdrawn:
+            store_successes(self._home, self._run, group)
+        self.defined |= any(episode.success is not None for episode in group)
+        if not self._rewardless:
+            self._warn_of_none(group)
+        return group
 
     def decided(self, group: list[Episode], run: str) -> list[Episode]:
         """Decide the successes of a group that `run` has stored."""
@@ -57,8 +81,8 @@ class Successes:
         if not self.withdrawn:
             if all(one_is_the_top(self._specs, *pair) for pair in pairs):
                 return group
-            withdraw_successes(self._home, self._run)
-            self._run_log.note(**{NOTE: True})
+            withdraw_successes(self._home, self._run, self._source)
+            self._run_log.note(**{self._note: True})
             self.withdrawn, self.defined = True, False
         return [e if e.outcome == "error" else replace(e, success=played.success) for played, e in pairs]
 
@@ -96,7 +120,7 @@ class Successes:
                     f"and its mean leaves those out. {cure}",
                 )
 
-    def _explain(self, names: str) -> None:
+    def explain(self, names: str) -> None:
         if self._rule:
             self._once("rule", f"No episode has {self._rule.name!r} yet, which --success names. They have: {names}.")
             return
@@ -109,4 +133,4 @@ class Successes:
     def _once(self, subject: str, text: str, say: Callable[[str], None] = log.warning) -> None:
         if subject not in self._said:
             self._said.add(subject)
-            say(text)
+            say(about_source(self._source, text))

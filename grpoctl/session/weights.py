@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..core.errors import RunError, UsageError
+from ..core.mixture import Name, sources_of
 from ..core.progress import log
 from ..core.settings import RolloutSettings
 from ..rollout.samplers.sampler import Sampler
@@ -39,14 +41,20 @@ class Weights:
 
     def __init__(self, run_log: RunLog, start: Reference, held: ExitStack) -> None:
         self._run_log, self.start, self._held = run_log, start, held
-        self._chat: Chat | None = None
+        self._chats: dict[Name, Chat] = {}
         self._policy: Policy | None = None
         self._servers: Sampler | None = None
 
-    def load_chat(self) -> "Chat":
+    def load_chat(self, source: Name = None) -> "Chat":
+        """The tokenizer, with the prompting of a source or else that of the whole run."""
+        if source not in self._chats:
+            settings = sources_of(self._run_log.settings).get(source, self._run_log.settings)
+            self._chats[source] = open_chat(self._base, settings.rollout)
+        return self._chats[source]
+
+    @cached_property
+    def _base(self) -> "Base":
         """Load the tokenizer, once. That pins it, and settles the model's revision."""
-        if self._chat:
-            return self._chat
         run_log, settings = self._run_log, self._run_log.settings
         run_log.report("Loading", 0, 1)
         base = base_of(run_log.home, run_log.run)
@@ -57,8 +65,7 @@ class Weights:
             )
         run_log.pin("tokenizer", base.tokenizer.get_vocab())
         run_log.amend({"model.revision": base.revision})
-        self._chat, self._base = open_chat(base, settings.rollout), base
-        return self._chat
+        return base
 
     def load(self, folder: Path | None, trainable: bool = False) -> "Policy":
         """Make the weights in `folder`, on the base, the policy that plays from now on."""

@@ -72,7 +72,7 @@ def test_keywords_become_settings_and_stand_above_them():
         ({"reward": [7]}, "7 is no reward"),
         ({"data": []}, "no rows"),
         ({"data": {"prompt": "a"}}, "not a dict"),
-        ({"data": ["a.jsonl", "b.jsonl"]}, "row 1 names a file"),
+        ({"data": ["a.jsonl", "Say 1."]}, "row 1 names a file"),
         ({"data": [{"prompt": "a"}, 7]}, "Row 2 must be"),
         ({"data": [{"prompt": "a", "picture": object()}]}, "Row 1 .* holds a object"),
         ({"data": datasets.Dataset.from_list(ROWS).to_iterable_dataset()}, "may never end"),

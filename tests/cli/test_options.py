@@ -27,9 +27,8 @@ def test_a_shell_completes_options():
     assert set(done.stdout.split()) == {"--load-in-4bit", "--loader", "--lora-rank"}
 
 
-@pytest.mark.parametrize(("command", "flag"), [("train", "--data"), ("sft", "--data"), ("check", "--env")])
-def test_a_second_source_is_refused(cli, home, command, flag):
-    assert f"{flag} was given 2 times" in cli(command, flag, "a", f"{flag}=b", status=2).stderr
+def test_a_second_file_of_examples_is_refused(cli, home):
+    assert "--data was given 2 times" in cli("sft", "--data", "a", "--data=b", status=2).stderr
     assert not home.exists()
 
 

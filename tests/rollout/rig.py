@@ -25,7 +25,7 @@ from grpoctl.learning.objectives.grpo import Grpo, GrpoBatch, GrpoData
 from grpoctl.models.base import describe_base
 from grpoctl.models.policy import Policy
 from grpoctl.rollout.chat import Chat
-from grpoctl.rollout.engine import Engine
+from grpoctl.rollout.engine import Engine, Setup
 from grpoctl.rollout.players import Model
 from grpoctl.rollout.samplers.row_sampler import RowSampler
 from grpoctl.rollout.samplers.sampler import Decoding
@@ -159,8 +159,12 @@ def blanks(tasks=("Hi",), samples=1):
     return [Episode(Task(t), group=g, sample=s) for g, t in enumerate(tasks) for s in range(samples)]
 
 
+def engine_of(make_env, player, limits, seed=0):
+    return Engine({None: Setup(make_env, player, limits)}, seed)
+
+
 def play(make_env, player, wanted=None, seed=0, **limits):
-    played = Engine(make_env, player, RolloutSettings(**limits), seed).play(wanted or blanks())
+    played = engine_of(make_env, player, RolloutSettings(**limits), seed).play(wanted or blanks())
     return sorted(filter(None, played), key=lambda member: (member.group, member.sample))
 
 

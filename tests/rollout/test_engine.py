@@ -7,14 +7,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from rollout.rig import Dictated, blanks, dictated, play, talk
+from rollout.rig import Dictated, blanks, dictated, engine_of, play, talk
 
 from grpoctl.core.env import Env, Step
 from grpoctl.core.errors import UsageError
 from grpoctl.core.messages import Message
 from grpoctl.core.settings import RolloutSettings
 from grpoctl.rollout import engine
-from grpoctl.rollout.engine import Engine
 from grpoctl.rollout.players import Reply, find_script
 
 LONG = 20  # Seconds after which a test that would hang fails instead.
@@ -206,7 +205,7 @@ def test_a_slow_environment_holds_up_no_other_episode():
             return super().reset(task)
 
     ended, limits = [], RolloutSettings(max_concurrency=2, retries=0)
-    for episode in filter(None, Engine(Slow, dictated(), limits, 0).play(blanks(["slow", "a", "b", "c"]))):
+    for episode in filter(None, engine_of(Slow, dictated(), limits, 0).play(blanks(["slow", "a", "b", "c"]))):
         ended.append((episode.task.id, episode.outcome))
         if len(ended) == 3:
             others_ended.set()
@@ -222,7 +221,7 @@ def test_leaving_early_closes_every_environment_whether_it_waits_for_the_sampler
 
     stuck, stepped, model = threading.Event(), [], dictated()
     Tracked.reset, Tracked.step, model.sampler.advance = reset, stepped.append, list
-    playing = Engine(Tracked, model, RolloutSettings(max_concurrency=3), 0).play(blanks(["stuck", *"abcd"]))
+    playing = engine_of(Tracked, model, RolloutSettings(max_concurrency=3), 0).play(blanks(["stuck", *"abcd"]))
     while not (stuck.is_set() and len(model.sampler.contexts) == 2):
         next(playing)
     playing.close()

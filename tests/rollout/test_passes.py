@@ -4,13 +4,13 @@ import time
 from dataclasses import replace
 
 import pytest
+from rollout.rig import engine_of
 
 from grpoctl.core.env import Env, Step
 from grpoctl.core.messages import Message
 from grpoctl.core.settings import RolloutSettings
 from grpoctl.core.task import Task
 from grpoctl.rollout import passes
-from grpoctl.rollout.engine import Engine
 from grpoctl.rollout.grading.waits import Waits
 from grpoctl.rollout.passes import Grading, Group, Pass
 from grpoctl.rollout.players import Reply
@@ -53,7 +53,9 @@ class AddTen:
 
 def run(store, env=SamePrompt, tasks=2, functions=None, script=lambda env, messages: Reply("")):
     groups = [Group(index, Task(str(index)), range(2)) for index in range(tasks)]
-    ended = Pass(store, 1, "train", Grading(functions, 0, 1)).run(groups, Engine(env, script, RolloutSettings(), 0))
+    ended = Pass(store, 1, "train", {None: Grading(functions, 0, 1)}).run(
+        groups, engine_of(env, script, RolloutSettings(), 0)
+    )
     return sorted([(episode.group, episode.sample, episode.reward) for episode in group] for group in ended)
 
 
@@ -85,8 +87,8 @@ def test_a_resume_reads_stored_groups_only_as_they_are_taken():
     store = Store()
     run(store, tasks=50)
     groups = [Group(index, Task(str(index)), range(2)) for index in range(50)]
-    resumed = Pass(store, 1, "train", Grading(None, 0, 1))
-    waiting = [resumed._graded.qsize() for _ in resumed.run(groups, Engine(SamePrompt, None, RolloutSettings(), 0))]
+    resumed = Pass(store, 1, "train", {None: Grading(None, 0, 1)})
+    waiting = [resumed._graded.qsize() for _ in resumed.run(groups, engine_of(SamePrompt, None, RolloutSettings(), 0))]
     assert waiting == [0] * 50
 
 

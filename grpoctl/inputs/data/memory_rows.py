@@ -47,9 +47,14 @@ def _is(value: Any, library: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(library), name, ()))
 
 
+def names_a_file(item: Any) -> bool:
+    suffixes = (".jsonl", ".json", ".csv", ".parquet")
+    return isinstance(item, os.PathLike) or (isinstance(item, str) and item.endswith(suffixes))
+
+
 def _line(row: Any, number: int) -> str:
-    if isinstance(row, os.PathLike) or (isinstance(row, str) and row.endswith((".jsonl", ".json", ".csv", ".parquet"))):
-        raise UsageError(f"A list holds rows, and row {number} names a file. Give one file, outside any list.")
+    if names_a_file(row):
+        raise UsageError(f"This list holds rows, and row {number} names a file. Give only rows, or only files.")
     if not isinstance(row, Mapping | str):
         raise UsageError(f'Row {number} must be a string or a dict such as {{"prompt": "..."}}, not {row!r:.60}.')
     try:

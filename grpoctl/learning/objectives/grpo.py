@@ -1,5 +1,6 @@
 """GRPO and its variants: favour the episodes that beat their group, and with distillation another model's tokens."""
 
+import math
 import statistics
 import warnings
 from collections import defaultdict
@@ -10,7 +11,8 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from ...core.episode import Episode
+from ...core.episode import Episode, source_of
+from ...core.mixture import Name, by_source
 from ...core.settings import GrpoSettings, RolloutSettings, TeacherSettings
 from ...models.transfer import send
 from .. import losses
@@ -52,6 +54,7 @@ class Sample(Example):
     advantage: float
     teacher: bool
     scores: Tensor | None = None
+    source: Name = None
 
 
 class Grpo(Objective[GrpoData]):
@@ -81,6 +84,8 @@ class GrpoBatch:
         count, lengths = min(self._settings.mini_batches, self._groups), [sample.tokens for sample in self.samples]
         weights = losses.token_weights(lengths, self._settings.loss_type, objective.max_length, count)
         self._weights = dict(zip(self.samples, weights, strict=True))
+        if self._settings.balance_sources:
+            self._weights = _balanced(self._weights)
         whole = [[sample for sample in self.samples if sample.group % count == index] for index in range(count)]
         self.mini_batches = [learner.own_share(self.needed(part)) for part in whole if any(s.tokens for s in part)]
 
@@ -147,6 +152,15 @@ class GrpoBatch:
         }
 
 
+def _balanced(weights: dict[Sample, float]) -> dict[Sample, float]:
+    """Share the step's whole weight out among its sources by their numbers of groups, however long their episodes."""
+    sources = by_source(weights, lambda sample: sample.source)
+    held = {name: math.fsum(weights[s] * s.tokens for s in own) for name, own in sources.items()}
+    groups = {name: len({sample.group for sample in sources[name]}) for name in held if held[name]}
+    factors = {name: count / sum(groups.values()) * (sum(held.values()) / held[name]) for name, count in groups.items()}
+    return {sample: weight * factors.get(sample.source, 1.0) for sample, weight in weights.items()}
+
+
 def _merit(sample: Sample) -> float:
     """Distillation may rightly make a group's best episode much less likely, so the guard does not watch over it."""
     return sample.advantage if sample.scores is None else 0.0
@@ -165,7 +179,8 @@ def _samples(data: GrpoData, settings: GrpoSettings, device: torch.device) -> tu
             rows = [] if masked else [*episode.contexts()]
             sampled = send([logprob for turn in episode.turns for logprob in turn.logprobs], device)
             scores = send(data.scores[key], device) if key in data.scores else None
-            samples.append(Sample(index, rows, sampled, by_episode.get(key, 0.0), episode.teacher, scores))
+            advantage = by_episode.get(key, 0.0)
+            samples.append(Sample(index, rows, sampled, advantage, episode.teacher, scores, source_of(group)))
     return samples, by_episode
 
 
@@ -173,9 +188,12 @@ def _advantages(groups: Sequence[Sequence[Episode]], settings: GrpoSettings) -> 
     """Episodes with no reward have none, nor have those of a group with under two rewards."""
     scored = [[episode for episode in group if episode.reward is not None] for group in groups]
     scored = [group for group in scored if len(group) > 1]
-    rewards = [[episode.reward or 0.0 for episode in group] for group in scored]
-    values = advantages(rewards, settings.advantage, settings.scale_rewards)
-    return dict(zip(((e.group, e.sample) for group in scored for e in group), chain(*values), strict=True))
+    found: dict[tuple[int, int], float] = {}
+    for batch in by_source(scored, source_of).values() if settings.balance_sources else [scored]:
+        rewards = [[episode.reward or 0.0 for episode in group] for group in batch]
+        values = advantages(rewards, settings.advantage, settings.scale_rewards)
+        found |= zip(((e.group, e.sample) for group in batch for e in group), chain(*values), strict=True)
+    return found
 
 
 def _mean(sums: Sequence[tuple[float, int]]) -> float:

@@ -9,12 +9,14 @@ from ...core.episode import Episode
 from ...core.errors import UsageError
 from ...core.layers import changed
 from ...core.messages import Message
+from ...core.mixture import about_source, naming, sources_of
 from ...core.scrubbing import scrubbed, scrubbed_error
 from ...core.secret_settings import hidden
 from ...core.seeds import content_id
+from ...core.settings import Settings
 from ...core.task import SPLITS, Split, Task
 from ...registry.home import Home
-from ...session.data.picking import pick
+from ...session.data.picking import pick, picks_of
 from ...session.environment import open_environment
 from ...session.probing import CHEAT, Prober
 from ...session.session import Result
@@ -31,9 +33,25 @@ Prompts = Mapping[Split, list[tuple[Task, Sequence[Message]]]]
 
 
 def check(home: Home, asked: Asked, tasks: int) -> Result:
+    """For a mixture, `by_source` has each source's own result, and the problems and notes are those of all."""
+    settings, _ = configure(home, "check", asked)
+    results = {}
+    for name, own in sources_of(settings).items():
+        if picks := picks_of(settings, name):
+            with naming(name):
+                results[name] = _checked(home, own.model_copy(update={"rollout": picks}), tasks)
+    if None in results:
+        return results[None]
+    remarks = {
+        key: [about_source(name, text) for name, result in results.items() for text in result[key]]
+        for key in ("problems", "notes")
+    }
+    return {"passed": not remarks["problems"], "env": "+".join(settings.mix), "by_source": results, **remarks}
+
+
+def _checked(home: Home, chosen: Settings, tasks: int) -> Result:
     from ...models.base import describe_base
 
-    chosen, _ = configure(home, "check", asked)
     chosen = changed(chosen, {"data.use_splits": True})
     # The same check has the same owner, so running it again clears up after a kill.
     owner = content_id(str(home.cache), hidden(chosen.model_dump())[0])

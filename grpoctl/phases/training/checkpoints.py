@@ -1,5 +1,6 @@
 """Validating and saving a training run's checkpoints, and going on from the last one."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from ...core.errors import RunError, UsageError
+from ...core.mixture import metrics_of, naming, shares
 from ...core.progress import log
 from ...core.task import Task
 from ...learning.learner import Objective
@@ -49,10 +51,10 @@ class Checkpoints:
     def _validate(self, step: int) -> None:
         run_log, chosen = self.run_log, self.run_log.settings.checkpoint.metric_for_best_model
         metrics = as_metrics(evaluate(run_log, self.rollouts, self.val, step, "val", "Validating"), "val/")
-        if step == 0 and validation_metric(chosen) not in metrics:
-            parts = [name.removeprefix("val/reward/") for name in metrics if name.startswith("val/reward/")]
-            cure = "Define it with --success 'NAME>=X'." if chosen == "success" else f"It has: {['reward', *parts]}"
-            raise UsageError(f"Validation gives no {chosen!r} to pick the best checkpoint by. {cure}")
+        for name, share in shares(run_log.settings).items():
+            if step == 0 and share and (own := metrics_of(metrics, name)):
+                with naming(name):
+                    _check_chosen(chosen, own)
         run_log.record(step, metrics)
         run_log.report("Validation", step, run_log.settings.train.steps, metrics)
 
@@ -70,6 +72,13 @@ class Checkpoints:
         if keep := self.run_log.settings.checkpoint.save_total_limit:
             for stored in prunable(home, run, keep):
                 delete_stored(home, stored)
+
+
+def _check_chosen(chosen: str, metrics: Collection[str]) -> None:
+    if validation_metric(chosen) not in metrics:
+        parts = [name.removeprefix("val/reward/") for name in metrics if name.startswith("val/reward/")]
+        cure = "Define it with --success 'NAME>=X'." if chosen == "success" else f"It has: {['reward', *parts]}"
+        raise UsageError(f"Validation gives no {chosen!r} to pick the best checkpoint by. {cure}")
 
 
 def _due(step: int, every: int) -> bool:

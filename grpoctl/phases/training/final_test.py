@@ -27,7 +27,7 @@ def final_test(run_log: RunLog, weights: Weights, rollouts: Rollouts, tasks: Seq
         weights.load(shipped.path)  # From its files, so that the figures are those of what ships.
         result["test"] = _test(run_log, rollouts, tasks, shipped.step, f"Testing step {shipped.step}")
         if rollouts.successes.withdrawn:  # Perhaps only since the start was tested.
-            result["start"] |= figures_of(tasks, episodes.by_task("test", 0))
+            result["start"] |= figures_of(tasks, episodes.by_task("test", 0), run_log.run.weights)
         result["difference"] = difference_on_test(episodes, shipped.step)
     metrics = read_metrics(home, name)
     images = {"reward.png": plots.reward_curve(name, metrics), "training.png": plots.training_panels(name, metrics)}

@@ -1,47 +1,101 @@
 """The tasks of a training run, with held-out ones really held out."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from ...core.errors import UsageError
+from ...core.mixture import naming
 from ...core.progress import log
+from ...core.seeds import content_id
 from ...core.task import Split, Task
-from ...session.data.picking import pick
 from ...session.environment import Environment, same_task
 from ...session.origins.seen import seen_at_start
-from ...session.rollouts import Rollouts
 from ...session.run_log import RunLog
+from ...session.task_source import TaskSource
 
 CURE = "Make tasks(split) give each split its own, or train without evaluating: --holdout 0"
+VAL_OF_UNTRAINED = 0.2
+
+Used = list[tuple[TaskSource, list[Task]]]
 
 
 @dataclass(frozen=True)
 class Splits:
-    train: list[Task]
-    val: list[Task]
-    test: list[Task]
+    train: list[Task] = field(default_factory=list)
+    val: list[Task] = field(default_factory=list)
+    test: list[Task] = field(default_factory=list)
 
 
-def training_splits(run_log: RunLog, environment: Environment, rollouts: Rollouts) -> Splits:
-    settings, tasks = run_log.settings, environment.tasks
-    train = rollouts.playable("train", pick(tasks("train"), settings.rollout, None))
-    if not train:
+def training_splits(run_log: RunLog, sources: Sequence[TaskSource]) -> Splits:
+    """The tasks of all the sources. What one trains on or picks checkpoints by, no other tests."""
+    trained: Used = []
+    for source in (source for source in sources if source.share):
+        with naming(source.name):
+            trained.append((source, _train(source)))
+    held_out = {}
+    for source in sources:
+        with naming(source.name):
+            held_out[source] = _held_out(run_log, source, trained)
+    validated = [(source, val) for source, (val, _) in held_out.items() if source.share]
+    splits = Splits([task.of_source(source.name) for source, tasks in trained for task in tasks])
+    for source, (val, test) in held_out.items():
+        with naming(source.name):
+            val, test = _playable(source, val, _unused(source, "test", test, validated, "validates on"))
+        splits.val.extend(task.of_source(source.name) for task in val)
+        splits.test.extend(task.of_source(source.name) for task in test)
+    return splits
+
+
+def _holds_out(source: TaskSource) -> bool:
+    return bool(source.settings.data.holdout or source.settings.data.eval_path or not source.share)
+
+
+def _train(source: TaskSource) -> list[Task]:
+    environment = source.environment
+    if (picked := source.picked("train", None)) is None:
+        raise UsageError("--task-ids names none of its tasks. Add one, or give the source the weight 0.")
+    if not (train := source.playable("train", picked)):
         raise UsageError("There are no train tasks. Give more data, or lower --holdout.")
-    if not settings.data.holdout and not settings.data.eval_path:
-        return Splits(train, [], [])
-    held_out = _apart(environment, "val", tasks("val"), "test"), tasks("test")
+    if not _holds_out(source):
+        return train
     if not (train := _apart(environment, "train", _apart(environment, "train", train, "test"), "val")):
         raise UsageError(f"Every train task is also in val or test, so they are not held out. {CURE}")
+    return train
+
+
+def _held_out(run_log: RunLog, source: TaskSource, trained: Used) -> tuple[list[Task], list[Task]]:
+    environment, limits = source.environment, source.settings.eval
+    if not _holds_out(source):
+        return [], []
     if environment.rewardless:
         log.warning(
             "With no reward, nothing is validated or tested, and the last checkpoint ships. "
             f"The held-out tasks stay unseen, for: grpoctl eval {run_log.name} --reward NAME"
         )
-        return Splits(train, [], [])
-    val = rollouts.playable("val", _unseen(run_log, environment, "val", held_out[0])[: settings.eval.val_tasks])
-    test = rollouts.playable("test", _unseen(run_log, environment, "test", held_out[1])[: settings.eval.test_tasks])
-    if not test and settings.data.holdout:
+        return [], []
+    val, test = environment.tasks("val"), environment.tasks("test")
+    unsplit = not source.share and (val == test or not (val and test))  # A file that is only evaluated is read whole.
+    val, test = ([], test or val) if unsplit else (_apart(environment, "val", val, "test"), test)
+    val = _unused(source, "val", _unseen(run_log, environment, "val", val), trained, "trains on")
+    test = _unused(source, "test", _unseen(run_log, environment, "test", test), trained, "trains on")
+    if unsplit:
+        val = sorted(test, key=lambda task: content_id(task.id))[: int(VAL_OF_UNTRAINED * len(test))][
+            : limits.val_tasks
+        ]
+        taken = {task.id for task in val}
+        test = [task for task in test if task.id not in taken]
+    return val[: limits.val_tasks], test
+
+
+def _playable(source: TaskSource, val: list[Task], test: list[Task]) -> tuple[list[Task], list[Task]]:
+    if source.share and (source.environment.rewardless or not _holds_out(source)):
+        return [], []
+    val, test = source.playable("val", val), source.playable("test", test[: source.settings.eval.test_tasks])
+    if not test and not source.share:
+        raise UsageError("It has the weight 0 and no test tasks, so it would play no part. Give it some, or drop it.")
+    if not test and source.settings.data.holdout:
         log.warning("There are no test tasks, so the run will end without a held-out result.")
-    return Splits(train, val, test)
+    return val, test
 
 
 def _apart(environment: Environment, split: Split, tasks: list[Task], other: Split) -> list[Task]:
@@ -61,3 +115,15 @@ def _unseen(run_log: RunLog, environment: Environment, split: Split, tasks: list
         who = "the starting policy" + (" or the run of --distill-from" if run_log.run.distilled_from else "")
         log.warning(f"Leaving out {len(seen)} of the {len(tasks)} {split} tasks: {who} trained on them.")
     return [task for task in tasks if task.id not in seen]
+
+
+def _unused(source: TaskSource, split: Split, tasks: list[Task], used: Used, how: str) -> list[Task]:
+    """Leave out the tasks that other sources use. Ids such as `seed-1` match only within one environment."""
+    for other, theirs in ((other, theirs) for other, theirs in used if other is not source):
+        alike = source.settings.env == other.settings.env
+        by_id = {task.id: task for task in theirs}
+        shared = {t.id for t in tasks if t.id in by_id and (alike or (t.data and t.data == by_id[t.id].data))}
+        if shared:
+            log.warning(f"Leaving out {len(shared)} of the {len(tasks)} {split} tasks: {other.name} {how} them.")
+        tasks = [task for task in tasks if task.id not in shared]
+    return tasks

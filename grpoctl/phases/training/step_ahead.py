@@ -19,7 +19,7 @@ from ...learning.objectives.grpo import GrpoData
 from ...models.cpu.spinning import release_team
 from ...models.devices.room import needing_memory
 from ...models.policy import Policy
-from ...registry.grades import METRICS as SUCCESS_METRICS
+from ...registry.grades import success_metrics
 from ...session.states import Position
 from ...session.weights import Weights
 from .sources import Batch, Source
@@ -81,8 +81,9 @@ class StepAhead(Source):
             self._ahead = following, self._play(following, self._metrics)
         except Exception as error:  # It is the next step's failure, so this one is still recorded and saved.
             self._ahead = error
-        for name in SUCCESS_METRICS if self._successes.withdrawn != withdrawn else ():
-            self._metrics.pop(name, None)
+        for source in self._successes.withdrawn - withdrawn:
+            for name in success_metrics(source):
+                self._metrics.pop(name, None)
 
     def _play(self, at: Position, before: Mapping[str, float]) -> Batch:
         with self._weights.playing_older() as older:

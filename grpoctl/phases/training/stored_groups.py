@@ -18,6 +18,11 @@ def stored_groups(run_log: RunLog, tasks: list[Task]) -> tuple[list[list[Episode
     if not run_log.settings.train.from_run:
         return [], False
     source, run = get_run(run_log.home, run_log.settings.train.from_run), run_log.run
+    if source.weights or run.weights:
+        raise UsageError(
+            "train --from-run cannot keep to a mixture's weights. Leave it out, or begin with a warm start: "
+            f"grpoctl sft --from-run {source.name}"
+        )
     if source.played_as != "collect" or source.status != "done":
         raise UsageError(
             f"--from-run takes a finished `collect`, and {source.name} is a {source.status} {source.kind}."

@@ -4,6 +4,7 @@ import warnings
 
 from ...core.errors import UsageError
 from ...core.layers import parse
+from ...core.mixture import naming, shares, sources_of
 from ...core.progress import log
 from ...core.settings import DistillSettings, GrpoSettings, LoraSettings, Settings
 from ...rollout.samplers.vllm_process import sleeps
@@ -72,11 +73,12 @@ def _warn_of_unused_shape(lora: LoraSettings, start: Reference, rank: int | None
 def check_grpo(settings: Settings) -> None:
     grpo = settings.grpo
     _check_distillation(settings)
-    if settings.rollout.num_generations < 2 and settings.distill.share < 1:
-        raise UsageError(
-            "GRPO compares the episodes of a task with each other, so --num-generations must be 2 or more."
-            + (" To distil alone: --set distill.weight=1" if settings.distill.source else "")
-        )
+    for name, own in sources_of(settings).items():
+        if shares(settings)[name]:
+            with naming(name):
+                _check_groups(own)
+    if settings.mix:
+        _check_mixture(settings)
     if not settings.rollout.temperature or settings.rollout.top_k == 1:
         raise UsageError(
             "Greedy episodes of a task are all alike and teach nothing. Use --temperature above 0, top-k above 1."
@@ -99,12 +101,8 @@ def check_grpo(settings: Settings) -> None:
         )
 
 
-def _check_distillation(settings: Settings) -> None:
+def _check_groups(settings: Settings) -> None:
     distill = settings.distill
-    if not distill.source and distill != DistillSettings():
-        raise UsageError("distill.weight and distill.server need a model to distil from. Add --distill-from.")
-    if distill.source and not distill.weight:
-        warnings.warn("distill.weight is 0, so --distill-from will have no effect.", stacklevel=1)
     for_rewards = {
         "--teacher": settings.teacher.policy,
         f"--curriculum {settings.curriculum.kind}": settings.curriculum.kind in ("history", "adaptive"),
@@ -116,6 +114,28 @@ def _check_distillation(settings: Settings) -> None:
             f"{idle[0]} acts through the reward, which has no share of the loss while distill.weight is 1. "
             "Leave it out, or --set distill.weight=0.5"
         )
+    if settings.rollout.num_generations < 2 and distill.share < 1:
+        raise UsageError(
+            "GRPO compares the episodes of a task with each other, so --num-generations must be 2 or more."
+            + (" To distil alone: --set distill.weight=1" if distill.source else "")
+        )
+
+
+def _check_mixture(settings: Settings) -> None:
+    if any(source.weight and source.curriculum.kind == "history" for source in settings.mix.values()):
+        raise UsageError("--curriculum history steers a run of one source. In a mixture, use `adaptive` or none.")
+    if settings.grpo.scale_rewards == "none" and sum(bool(source.weight) for source in settings.mix.values()) > 1:
+        log.warning(
+            "grpo.scale_rewards is `none`, so a source whose rewards lie further apart has more of the gradient."
+        )
+
+
+def _check_distillation(settings: Settings) -> None:
+    distill = settings.distill
+    if not distill.source and distill != DistillSettings():
+        raise UsageError("distill.weight and distill.server need a model to distil from. Add --distill-from.")
+    if distill.source and not distill.weight:
+        warnings.warn("distill.weight is 0, so --distill-from will have no effect.", stacklevel=1)
     if distill.share and distill.server and settings.rollout.temperature != 1:
         raise UsageError("A server scores tokens only at temperature 1. Use --temperature 1, or a local model.")
     samplers = {url.rstrip("/").removesuffix("/v1") for url in settings.sampler.servers}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from ...core.errors import UsageError
+from ...core.mixture import sources_of
 from ...core.progress import log
 from ...core.settings import Settings
 from ...learning.objectives.dpo import Dpo
@@ -22,7 +23,7 @@ OBJECTIVES: dict[str, Callable[..., Sft | Dpo]] = {"sft": lambda chosen, _: Sft(
 
 
 def run_warm_start(session: Session) -> Result:
-    run_log, environment, weights, rollouts = session
+    run_log, sources, weights, rollouts = session
     settings, kind = run_log.settings, run_log.run.kind
     _check(settings, kind)
     check_start(settings, weights.start)
@@ -32,8 +33,8 @@ def run_warm_start(session: Session) -> Result:
     if settings.train.guard:
         log.warning(f"train.guard checks GRPO's updates, so it has no effect on {kind}.")
         run_log.amend({"train.guard": None})
-    splits = training_splits(run_log, environment, rollouts) if has_tasks(settings) else Splits([], [], [])
-    chosen = examples(run_log, environment, weights.load_chat())
+    splits = training_splits(run_log, sources) if has_tasks(settings) else Splits()
+    chosen = examples(run_log, sources, weights.load_chat())
     source = Examples(len(chosen), min(settings.warm_start.batch_size, len(chosen)), settings.run.seed)
     if epochs := settings.train.num_train_epochs:
         run_log.amend({"train.steps": math.ceil(epochs * len(chosen) / source.size), "train.num_train_epochs": None})
@@ -45,7 +46,8 @@ def run_warm_start(session: Session) -> Result:
 def _check(settings: Settings, kind: str) -> None:
     if bool(settings.warm_start.data) == bool(settings.train.from_run):
         raise UsageError(f"{kind} learns from either --from-run RUN or --data FILE. Give one of them.")
-    if settings.rollout.seeds or settings.rollout.task_ids or settings.rollout.split:
+    picks = [own.rollout for own in (settings, *sources_of(settings).values())]
+    if any(rollout.seeds or rollout.task_ids or rollout.split for rollout in picks):
         raise UsageError(f"{kind} picks no tasks. Give --seeds, --task-ids or --split to the `collect` before it.")
     if not has_tasks(settings) and (settings.reward.functions or settings.data.eval_path):
         raise UsageError(

@@ -1,12 +1,15 @@
 """`--from-run` for `sft` and `dpo`: which of a run's stored episodes to learn from."""
 
 import statistics
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
-from ...core.episode import LOWEST, Episode
+from ...core.episode import LOWEST, Episode, source_of
 from ...core.errors import UsageError
 from ...core.layers import parse
+from ...core.mixture import by_source, naming
 from ...core.progress import log
 from ...learning.advantages import has_signal
 from ...registry.episodes import EpisodeStore
@@ -15,6 +18,7 @@ from ...session.data.warm_start_tokens import Demonstration
 from ...session.run_log import RunLog
 
 Groups = list[list[Episode]]
+Sides = tuple[Episode, ...]
 
 
 def from_run(run_log: RunLog, name: str) -> list[Demonstration]:
@@ -31,11 +35,28 @@ def from_run(run_log: RunLog, name: str) -> list[Demonstration]:
     if run_log.settings.rollout.system != parse(source.settings).rollout.system:
         log.warning(f"The episodes of {name} keep the prompts that they were played with. --system is for evaluation.")
     groups = [list(group) for _, group in groupby(scored, lambda episode: (episode.step, episode.group))]
-    if run_log.run.kind == "dpo":
-        chosen = _pairs(groups, name)
-    else:
-        chosen = _best(groups, name, run_log.settings.warm_start.min_reward)
+    floor = run_log.settings.warm_start.min_reward
+    choose = partial(_pairs, name=name) if run_log.run.kind == "dpo" else partial(_best, name=name, min_reward=floor)
+    chosen = _of_each_source(source, groups, choose) if source.weights else choose(groups)
     return [Demonstration(f"task {sides[0].task.source or sides[0].task.id}", sides) for sides in chosen]
+
+
+def _of_each_source(run: Run, groups: Groups, choose: Callable[[Groups], list[Sides]]) -> list[Sides]:
+    """Choose within each source of a mixture, as its rewards are on a scale of their own."""
+    chosen: list[Sides] = []
+    for name, own in by_source(groups, source_of).items():
+        with naming(name):
+            if not run.weights[name or ""]:
+                log.info("It has the weight 0, so none of its episodes are learnt from.")
+                continue
+            try:
+                chosen += choose(own)
+            except UsageError as nothing:
+                log.warning(f"It gives no example. {nothing}")
+    if not chosen:
+        raise UsageError(f"No source of {run.name} gives an example to learn from.")
+    log.info("Each example counts once: the sources' weights do not apply to a warm start.")
+    return chosen
 
 
 def _tokenizer(run: Run) -> tuple[str | None, str | None]:
@@ -46,7 +67,7 @@ def _reward(episode: Episode) -> float:
     return episode.reward or 0.0
 
 
-def _pairs(groups: Groups, name: str) -> list[tuple[Episode, ...]]:
+def _pairs(groups: Groups, name: str) -> list[Sides]:
     untied = [group for group in groups if len(group) > 1 and has_signal(list(map(_reward, group)))]
     if not untied:
         raise UsageError(
@@ -57,7 +78,7 @@ def _pairs(groups: Groups, name: str) -> list[tuple[Episode, ...]]:
     return [(max(group, key=_reward), min(group, key=_reward)) for group in untied]
 
 
-def _best(groups: Groups, name: str, min_reward: float | None) -> list[tuple[Episode, ...]]:
+def _best(groups: Groups, name: str, min_reward: float | None) -> list[Sides]:
     """The distinct episodes at the top of their group, if they are also good by the standard of the whole run."""
     groups = [[episode for episode in group if LOWEST not in episode.info] for group in groups]
     episodes = [episode for group in groups for episode in group]
@@ -72,7 +93,7 @@ def _best(groups: Groups, name: str, min_reward: float | None) -> list[tuple[Epi
             )
         floor = statistics.mean(rewards) if min_reward is None else min_reward
         standard, good = f"scored {floor:.3g} or more", [[e for e in group if _reward(e) >= floor] for group in groups]
-    best: list[tuple[Episode, ...]] = []
+    best: list[Sides] = []
     for group in filter(None, good):
         top = max(map(_reward, group))
         best += [(e,) for e in {repr(e.messages): e for e in group if _reward(e) == top}.values()]

@@ -1,25 +1,27 @@
 """A warm start's examples: read, kept apart from the held-out tasks, and tokenised, all before any weights load."""
 
+from collections.abc import Sequence
+
 from jinja2 import TemplateError
 
 from ...core.episode import Episode
 from ...core.errors import UsageError
 from ...core.progress import log
 from ...core.settings import Settings
-from ...core.task import Task
 from ...models.network import Row
 from ...rollout.chat import Chat
 from ...session.data.layouts import announce
 from ...session.data.warm_start_rows import from_file
 from ...session.data.warm_start_tokens import Demonstration, tokenised
-from ...session.environment import Environment, refuse_own_markup
+from ...session.environment import refuse_own_markup
 from ...session.origins.seen import prompt_key
 from ...session.run_log import RunLog
 from ...session.settings.configuration import has_tasks
+from ...session.task_source import TaskSource
 from .warm_start_episodes import from_run
 
 
-def examples(run_log: RunLog, environment: Environment, chat: Chat) -> list[list[list[Row]]]:
+def examples(run_log: RunLog, sources: Sequence[TaskSource], chat: Chat) -> list[list[list[Row]]]:
     """Each example's sides, and each side's contexts."""
     settings = run_log.settings
     if path := settings.warm_start.data:
@@ -30,7 +32,7 @@ def examples(run_log: RunLog, environment: Environment, chat: Chat) -> list[list
         refuse_own_markup(((at, e.messages[: e.prompt_messages]) for at, e in firsts if isinstance(e, Episode)), chat)
     else:
         found = from_run(run_log, settings.train.from_run or "")
-    tasks = Tasks(environment, settings)
+    tasks = Tasks(sources, settings)
     kept = [demonstration for demonstration in found if not tasks.holds_out(demonstration)]
     if not kept:
         raise UsageError(f"All {len(found)} examples are of val or test tasks, which are held out. Use train tasks.")
@@ -43,28 +45,30 @@ def examples(run_log: RunLog, environment: Environment, chat: Chat) -> list[list
 
 
 class Tasks:
-    """The environment's tasks, to be known by their id or, as in a file's rows, by their prompt."""
+    """The sources' tasks, to be known by their own id or, as in a file's rows, by their prompt."""
 
-    def __init__(self, environment: Environment, settings: Settings) -> None:
-        any_tasks = has_tasks(settings)
-        train = environment.tasks("train") if any_tasks else []
-        held_out = [*environment.tasks("val"), *environment.tasks("test")] if any_tasks else []
-        self._train, self._held_out = {task.id for task in train}, {task.id for task in held_out}
+    def __init__(self, sources: Sequence[TaskSource], settings: Settings) -> None:
         self._system = settings.rollout.system
+        self._train, self._held_out = set[str](), set[str]()
         self._by_prompt: dict[str, set[str]] = {}
-        everything: list[Task] = [*train, *held_out]
-        for task, prompt in zip(everything, environment.prompts(everything), strict=True):
-            if prompt:
-                self._by_prompt.setdefault(prompt_key(prompt, self._system), set()).add(task.id)
+        for source in sorted(sources, key=lambda source: not source.share) if has_tasks(settings) else ():
+            environment = source.environment
+            train = environment.tasks("train") if source.share else []
+            held_out = [*environment.tasks("val"), *environment.tasks("test")]
+            self._train |= {task.id for task in train}
+            self._held_out |= {task.id for task in held_out if source.share or task.id not in self._train}
+            for task, prompt in zip(everything := [*train, *held_out], environment.prompts(everything), strict=True):
+                if prompt:
+                    self._by_prompt.setdefault(prompt_key(prompt, environment.system), set()).add(task.id)
 
     def ids(self, demonstration: Demonstration) -> set[str]:
         side = demonstration.sides[0]
         if not isinstance(side, Episode):
             return set()
-        if side.task.id in self._train or side.task.id in self._held_out:
-            return {side.task.id}
+        if (own := side.task.own.id) in self._train or own in self._held_out:
+            return {own}
         key = prompt_key(side.messages[: side.prompt_messages], self._system)
-        return {side.task.id or key} | self._by_prompt.get(key, set())
+        return {own or key} | self._by_prompt.get(key, set())
 
     def holds_out(self, demonstration: Demonstration) -> bool:
         return not self._held_out.isdisjoint(self.ids(demonstration))

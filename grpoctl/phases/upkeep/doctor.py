@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 
 from ...core.env import Context
 from ...core.errors import RunError, UsageError
+from ...core.mixture import longest_source
 from ...core.settings import Settings
 from ...registry.home import home_path, open_home
 from ...sandbox.choose import open_sandbox, remove_leftovers
@@ -41,7 +42,7 @@ def doctor(
         "sandbox": _sandbox(chosen),
         "disk": _disk(),
         "hub": _hub(),
-        "memory": _memory(chosen, memory),
+        "memory": _memory(longest_source(chosen), memory),
     }
     found = [{"name": name, "status": status, "detail": detail} for name, (status, detail) in checks.items()]
     return {"passed": all(check["status"] != "problem" for check in found), "checks": found, "memory": memory or None}

@@ -6,9 +6,19 @@ from collections.abc import Sequence
 from itertools import islice
 
 from ...core.errors import UsageError, unknown
+from ...core.mixture import Name, sources_of
 from ...core.seeds import derive_seed
-from ...core.settings import RolloutSettings
+from ...core.settings import RolloutSettings, Settings
 from ...core.task import Task
+
+
+def picks_of(settings: Settings, source: Name) -> RolloutSettings | None:
+    """The settings by which a source picks its tasks. None if a mixture's --task-ids, as NAME/ID, name none of them."""
+    own, ids = sources_of(settings)[source].rollout, settings.rollout.task_ids
+    if source is None or not ids:
+        return own
+    ours = [name.removeprefix(f"{source}/") for name in ids if name.startswith(f"{source}/")]
+    return own.model_copy(update={"task_ids": ours, "seeds": None}) if ours else None
 
 
 def pick(tasks: Sequence[Task], settings: RolloutSettings, limit: int | None) -> list[Task]:

@@ -2,12 +2,13 @@
 
 import hashlib
 import platform
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from ...core.errors import UsageError
+from ...core.mixture import key_of, naming, sources_of, split_key
 from ...core.progress import log
 from ...core.seeds import content_id
 from ...core.settings import EnvSettings, Settings
@@ -22,6 +23,8 @@ from .references import Reference
 
 LIBRARIES = ("grpoctl", "torch", "transformers", "peft", "trl", "bitsandbytes")
 EDGE_BYTES = 2**20
+
+Hashes = dict[str, str | None]
 
 
 class Changed(UsageError):
@@ -54,33 +57,59 @@ def versions() -> dict[str, str]:
 def input_hashes(settings: Settings, start: Reference) -> dict[str, str]:
     """The hash of each input that the settings name, by its key."""
     hashes = {
-        "env_code": code_hash(settings.env.name),
-        "tool_code": tools_hash(settings.env),
-        "agent_code": _agent_hash(settings.env),
-        "env_imports": _env_imports_hash(settings.env),
-        "policy_imports": imports_hash(_files([settings.rollout.policy, settings.teacher.policy])),
-        "policy_code": code_hash(settings.rollout.policy or ""),
-        "teacher_code": code_hash(settings.teacher.policy or ""),
+        **_of_each_source(settings, _source_hashes),
         "start_adapter": start.fingerprint(),
         "model_folder": weights_hash(settings.model.name),
-        **reward_input_hashes(settings),
-        "data_file": _file_hash(settings.data.path),
-        "eval_data_file": _file_hash(settings.data.eval_path),
         "chat_template_file": _file_hash(settings.model.chat_template),
+        "policy_imports": imports_hash(_files([settings.rollout.policy, *_teachers(settings)])),
+        "policy_code": code_hash(settings.rollout.policy or ""),
     }
     return {name: value for name, value in hashes.items() if value}
 
 
 def reward_input_hashes(settings: Settings) -> dict[str, str]:
-    hashes: dict[str, str | None] = {}
+    return _of_each_source(settings, _reward_hashes)
+
+
+def _of_each_source(settings: Settings, hashes: Callable[[Settings], Hashes]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for name, own in sources_of(settings).items():
+        with naming(name):
+            found |= {key_of(name, key): value for key, value in hashes(own).items() if value}
+    return found
+
+
+def _teachers(settings: Settings) -> list[str | None]:
+    return [own.teacher.policy for own in sources_of(settings).values()]
+
+
+def _source_hashes(settings: Settings) -> Hashes:
+    return {
+        "env_code": code_hash(settings.env.name),
+        "tool_code": tools_hash(settings.env),
+        "agent_code": _agent_hash(settings.env),
+        "env_imports": _env_imports_hash(settings.env),
+        "teacher_code": code_hash(settings.teacher.policy or ""),
+        **_reward_hashes(settings),
+        "data_file": _file_hash(settings.data.path),
+        "eval_data_file": _file_hash(settings.data.eval_path),
+    }
+
+
+def _reward_hashes(settings: Settings) -> Hashes:
+    hashes: Hashes = {}
     for reward in map(parse_reward, settings.reward.functions):
         hashes |= reward_hashes(reward) | {f"reward_weights:{reward.name}": weights_hash(reward.model)}
         hashes[f"reward_imports:{reward.name}"] = imports_hash(_files([reward.target]))
-    return {name: value for name, value in hashes.items() if value}
+    return hashes
 
 
 def of_a_reward(key: str) -> bool:
-    return key.startswith("reward_")
+    return split_key(key)[1].startswith("reward_")
+
+
+def of_globals(key: str) -> bool:
+    return split_key(key)[1].startswith(GLOBALS)
 
 
 def _file_hash(path: str | None) -> str | None:
@@ -120,7 +149,7 @@ def weights_hash(model: str | None) -> str | None:
 def refuse_changes(run: str, stored: Mapping[str, Any], present: Mapping[str, Any]) -> None:
     """Raise if an input's hash changed. A script's globals only warn: one may be a time, which cannot be put back."""
     differing = [name for name in stored if stored[name] != present.get(name)]
-    if changed := [name for name in differing if not name.startswith(GLOBALS)]:
+    if changed := [name for name in differing if not of_globals(name)]:
         raise Changed(run, changed)
     if differing:
         log.warning(f"Since {run} began, {_listed(differing)} changed. Its grades from here on may differ.")

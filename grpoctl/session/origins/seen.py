@@ -24,7 +24,7 @@ def prompt_key(prompt: Sequence[Message], system: str | None) -> str:
 
 
 def trained_on(home: Home, run: Run, at_start: bool = False) -> set[str]:
-    """Task ids and prompt keys. `at_start` leaves out the run's own training."""
+    """Task ids, as their environments gave them, and prompt keys. `at_start` leaves out the run's own training."""
     keys: set[str] = set()
     for ancestor in lineage(home, run)[: -1 if at_start else None]:
         if ancestor.kind in TRAINING_KINDS:
@@ -44,6 +44,5 @@ def seen_at_start(run_log: RunLog, environment: Environment, tasks: Sequence[Tas
     seen = {task.id for task in tasks if task.id in keys}
     if any(key.startswith(PROMPT) for key in keys):
         pairs = zip(tasks, environment.prompts(tasks), strict=True)
-        system = run_log.settings.rollout.system
-        seen |= {task.id for task, prompt in pairs if prompt and prompt_key(prompt, system) in keys}
+        seen |= {task.id for task, prompt in pairs if prompt and prompt_key(prompt, environment.system) in keys}
     return seen

@@ -9,9 +9,24 @@ from typing import Any
 
 from ...core.env import Env
 from ...core.errors import UsageError
-from ...core.layers import Layer, build, changed, flatten, parse, within, without
+from ...core.layers import (
+    Layer,
+    as_source,
+    build,
+    changed,
+    everywhere,
+    flatten,
+    of_source,
+    parse,
+    source_names,
+    spread,
+    within,
+    without,
+)
+from ...core.mixture import naming, sources_of
 from ...core.progress import log
-from ...core.settings import Settings
+from ...core.settings import SOURCE_SECTIONS, Settings
+from ...core.source_entries import MIX
 from ...inputs.code.plugins import absolute, find_env, parse_reward
 from ...inputs.config import DEFAULT_CONFIG, read_config, read_recipe
 from ...inputs.tools.mcp_commands import from_anywhere
@@ -26,14 +41,14 @@ from ..origins.distill_source import settled_source
 from ..origins.references import Reference, resolve
 from .agents import with_agent
 from .device import default_dtype, device_for, unusable_gpu
+from .mixing import COLUMNS, RUN_WIDE, agreed, check_entries, shared_out, with_listed
 from .remote import settled_judge
 from .sampling import settled_sampler
 
 DEFAULT_MODELS = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": "Qwen/Qwen2.5-1.5B-Instruct"}
 WARM_STARTS = ("sft", "dpo")
-ENVIRONMENT = ("env", "data", "reward", "judge", "sandbox")
+ENVIRONMENT = ("env", "data", "reward", "judge", "sandbox", MIX)
 PICKS = ("rollout.policy", "rollout.split", "rollout.seeds", "rollout.task_ids", "rollout.max_tasks")
-COLUMNS = ("data.prompt", "data.answer", "data.continue_final_message")
 PROMPTING = ("rollout.system", "rollout.chat_template_kwargs", "rollout.prefill", "rollout.stop")
 SERVED = (
     *("model", "sampler", *PROMPTING, "rollout.max_new_tokens", "rollout.max_context", "rollout.max_concurrency"),
@@ -81,10 +96,10 @@ def configure(
     home: Home, kind: str, asked: Asked, defaults: Mapping[str, Any] | None = None
 ) -> tuple[Settings, Reference]:
     """Lay what was asked over the settings of the run that it names, the environment's defaults, and `defaults`."""
-    layers = [*map(_normalised, _layers(asked))]
-    if kind != "check":  # Before merging, which may import the environment.
+    layers = _layers(asked)
+    if kind != "check":  # Before any environment is imported.
         import_loader(build(within(dict(ChainMap(*reversed(layers))), "model.loader", "rollout.policy")))
-    given = _merge(*layers)
+    given = _merge(*(_normalised(with_listed(layer)) for layer in layers))
     start = resolve(home, build(given).model.adapter)
     if kind in TRAINING_KINDS and start.run and not start.folder and start.step != 0:
         name = start.run.name
@@ -92,7 +107,9 @@ def configure(
     source = resolve(home, given.get("train.from_run")) if kind in TRAINING_KINDS else Reference()
     if source.run and source.run.kind not in TRAINING_KINDS and not start.run and not start.folder:
         start = source
-    inherited = _inherited(start.run or source.run, kind)
+    inherited = _inherited(_as_named(start.run or source.run, given), kind)
+    if not within(inherited, MIX) and any(key.endswith((".env.name", ".data.path")) for key in within(given, MIX)):
+        given.setdefault("env.name", MIX)  # [mix.NAME] tables amend an inherited mixture, or else are one.
     if asked.whole_environment:
         inherited = without(inherited, *ENVIRONMENT)
     inherited = _for_the_model(inherited, given)
@@ -119,20 +136,65 @@ def configure(
         chosen.setdefault("env.name", "prompts")
     if "env.name" not in chosen:
         chosen = _merge(_latest_environment(home), chosen)
-    env_class = env_with_tools(chosen["env.name"], _has_tools(chosen))
-    for key, flag in {"data.path": "--data", "data.eval_path": "--eval-data"}.items():
-        if chosen.get(key) and not env_class.reads_data:
-            raise UsageError(f"{chosen['env.name']} does not read {flag}. Your own class does with reads_data = True.")
-    chosen = _with_columns(chosen, kind, env_class)
-    if not asked.whole_environment:  # A stored path stays as it is, so that the two runs' arguments are the same.
-        chosen |= _absolute_paths(within(chosen, *given), env_class)
     device = device_for(chosen.get("model.device", "auto"), bool(chosen.get("model.load_in_4bit")))
-    below = flatten(env_class.defaults) | (flatten(env_class.cpu_defaults) if device != "cuda" else {})
-    below = without(below, "train") if kind in WARM_STARTS else below  # An environment's rate and length are GRPO's.
-    settings = build(_merge(dict(defaults or {}), below, chosen))
-    _check_tools(settings)
+    resolving = Resolving(kind, device, dict(defaults or {}), stored=asked.whole_environment)
+    mixed = chosen["env.name"] == MIX or within(chosen, MIX)
+    settings = resolving.mixture(chosen, given) if mixed else resolving.plain(chosen, given)
     settings = changed(settings, _decided(settings, kind, start, device))
     return changed(settings, settled_source(home, settings.distill, settings.model)), start
+
+
+@dataclass(frozen=True)
+class Resolving:
+    """Lays `chosen` settings, of which the `given` ones were not inherited, over those of the environments.
+
+    `stored` says that the given ones are those of a run.
+    """
+
+    kind: str
+    device: str
+    defaults: Layer
+    stored: bool
+
+    def plain(self, chosen: Layer, given: Layer) -> Settings:
+        env_class = env_with_tools(chosen["env.name"], _has_tools(chosen))
+        for key, flag in {"data.path": "--data", "data.eval_path": "--eval-data"}.items():
+            if chosen.get(key) and not env_class.reads_data:
+                name = chosen["env.name"]
+                raise UsageError(f"{name} does not read {flag}. Your own class does with reads_data = True.")
+        chosen = _with_columns(chosen, self.kind, env_class)
+        if not self.stored:  # A stored path stays as it is, so that the two runs' arguments are the same.
+            chosen |= _absolute_paths(within(chosen, *given), env_class)
+        settings = build(_merge(self.defaults, self._below(env_class), chosen))
+        _check_tools(settings)
+        layer = settled_judge(settings) | ({} if self.kind == "train" else {"teacher.policy": None})
+        return changed(settings, layer | ({"data.use_splits": True} if self.kind in TRAINING_KINDS else {}))
+
+    def mixture(self, chosen: Layer, given: Layer) -> Settings:
+        """Resolve each source as a plain run of it would be. A mixture of one is that run."""
+        check_entries(chosen, given, strict=not self.stored)
+        whole = without(chosen, MIX, *SOURCE_SECTIONS) | within(chosen, *RUN_WIDE, *PROMPTING)
+        own = shared_out(chosen, given, strict=not self.stored)
+        entries = {name: _merge(without(of_source(chosen, name), *RUN_WIDE), own[name]) for name in own}
+        entries = {name: {"env.name": "prompts"} | entry for name, entry in entries.items()}
+        if len(entries) == 1:
+            ((name, entry),) = entries.items()
+            return self.plain(whole | entry, own[name])
+        below = {name: self._below(find_env(entry["env.name"])) for name, entry in entries.items()}
+        whole = _merge(self.defaults, agreed(below, chosen), whole)
+        layer = within(chosen, "rollout", "eval", "sandbox") | whole | {"env.name": MIX}
+        alike = within(flatten(build(whole).model_dump()), *RUN_WIDE)
+        for name, entry in entries.items():
+            with naming(name):
+                resolved = flatten(self.plain(whole | entry | alike, own[name]).model_dump())
+            if not (weight := chosen.get(f"{MIX}.{name}.weight", 1.0)):  # Nothing has to be held out of it.
+                resolved |= {"data.use_splits": False, "teacher.policy": None}
+            layer |= as_source(name, {"weight": weight} | within(resolved, *SOURCE_SECTIONS))
+        return build(layer)
+
+    def _below(self, env_class: type[Env]) -> Layer:
+        below = flatten(env_class.defaults) | (flatten(env_class.cpu_defaults) if self.device != "cuda" else {})
+        return without(below, "train") if self.kind in WARM_STARTS else below  # Its rate and length are GRPO's.
 
 
 def configure_policy(home: Home, asked: Asked, defaults: Mapping[str, Any]) -> tuple[Settings, Reference]:
@@ -155,13 +217,14 @@ def configure_policy(home: Home, asked: Asked, defaults: Mapping[str, Any]) -> t
 def moved(stored: Settings, asked: Mapping[str, Any]) -> Settings:
     """Give a run's settings on other machinery. Nothing that defines the run can change."""
     layer = flatten(asked)
-    if fixed := without(layer, *MOVABLE):
+    if fixed := without(layer, *everywhere(flatten(stored.model_dump()), *MOVABLE)):
         raise UsageError(f"A resume cannot change {min(fixed)}, only: {', '.join(MOVABLE)}.")
-    settings = changed(stored, layer)
+    settings = changed(stored, spread(layer, stored))
     if bool(settings.distill.server) != bool(stored.distill.server):
         raise UsageError("A resume can only move distill.server to another URL, in a run that began with one.")
     check_endpoint(settings.distill.server, None)
-    _check_tools(settings)
+    for own in sources_of(settings).values():
+        _check_tools(own)
     return changed(settings, settled_sampler(settings, settings.model.device)) if layer else settings
 
 
@@ -204,6 +267,12 @@ def _for_the_model(inherited: Layer, given: Layer) -> Layer:
 def _normalised(layer: Layer) -> Layer:
     """Make paths absolute, so that a resume works from any folder."""
     settings, layer = build(layer), with_agent(dict(layer))
+    for name in source_names(layer):
+        with naming(name):
+            layer |= as_source(name, _normalised(of_source(layer, name)))
+        layer |= dict.fromkeys(within(layer, f"{MIX}.{name}.weight"), settings.mix[name].weight)
+    if "rollout.task_ids" in layer:
+        layer["rollout.task_ids"] = settings.rollout.task_ids
     for key in ("env.name", "env.agent", "rollout.policy", "teacher.policy"):
         if layer.get(key):
             layer[key] = absolute(str(layer[key]))
@@ -250,6 +319,10 @@ def _merge(*layers: Layer) -> Layer:
     for layer in layers:
         if merged.get("env.name") not in (None, layer.get("env.name", merged.get("env.name"))):
             merged = without(merged, "env", "data", "reward", "judge", "curriculum", *PICKS)  # They were for the other.
+        if layer.get("env.name") == MIX:
+            merged = without(merged, "data.path", "data.eval_path")
+        if layer.get("env.name") or layer.get("data.path"):
+            merged = without(merged, MIX)
         if layer.get("data.path") and "env.name" not in layer and not _reads_files(merged):
             merged = without(merged, "env", "reward", "judge", "curriculum", *PICKS)  # So that --data means `prompts`.
         if layer.get("reward.functions", merged.get("reward.functions")) != merged.get("reward.functions"):
@@ -266,13 +339,30 @@ def _merge(*layers: Layer) -> Layer:
 
 
 def _reads_files(layer: Layer) -> bool:
-    return "env.name" not in layer or find_env(layer["env.name"]).reads_data
+    return "env.name" not in layer or (layer["env.name"] != MIX and find_env(layer["env.name"]).reads_data)
+
+
+def _as_named(run: Run | None, given: Layer) -> Run | None:
+    """Of a mixture, only the source with the given environment and file, if there is one such."""
+    if run is None or not (named := within(given, "env.name", "data.path")):
+        return run
+    sources = [run.for_source(name) for name in run.weights]
+    alike = [own for own in sources if within(flatten(own.settings), *named) == named]
+    return alike[0] if len(alike) == 1 else run
 
 
 def _inherited(run: Run | None, kind: str) -> Layer:
     if run is None:
         return {}
-    layer = without(to_build_on(run), *NEVER_INHERITED, *MACHINERY, "run.report_to", "warm_start")
+    layer = _inherited_of_one(run, kind)
+    for name, weight in run.weights.items():
+        own = within(_inherited_of_one(run.for_source(name), kind), *SOURCE_SECTIONS)
+        layer |= as_source(name, {"weight": weight} | own)
+    return layer
+
+
+def _inherited_of_one(run: Run, kind: str) -> Layer:
+    layer = without(to_build_on(run), MIX, *NEVER_INHERITED, *MACHINERY, "run.report_to", "warm_start")
     if not has_tasks(parse(run.settings)):
         layer = without(layer, *ENVIRONMENT, "rollout", "eval") | within(layer, *PROMPTING)
     if run.kind in WARM_STARTS:  # These describe how its examples were collected, perhaps one to a task.
@@ -286,8 +376,9 @@ def _inherited(run: Run | None, kind: str) -> Layer:
 
 def _latest_environment(home: Home) -> Layer:
     run = next((run for run in reversed(all_runs(home)) if has_tasks(parse(run.settings))), None)
-    layer = without(within(flatten(run.given_settings), *ENVIRONMENT), *NEVER_INHERITED) if run else {}
-    name = layer.setdefault("env.name", "extract")
+    layer = within(flatten(run.given_settings), *ENVIRONMENT) if run else {}
+    layer = without(layer, *everywhere(layer, *NEVER_INHERITED, "rollout", "eval", "curriculum"))
+    name = " + ".join(source_names(layer)) or layer.setdefault("env.name", "extract")
     log.info(f"No environment was named: using {name}" + (f", as {run.name} did." if run else "."))
     return layer
 
@@ -295,7 +386,7 @@ def _latest_environment(home: Home) -> Layer:
 def _decided(settings: Settings, kind: str, start: Reference, device: str) -> Layer:
     """The settings whose defaults depend on others."""
     layer: Layer = {"model.device": device, "model.adapter": start.exact, **_model(settings, start, device)}
-    layer |= settled_judge(settings) | ({} if kind == "train" else {"teacher.policy": None, "distill.source": None})
+    layer |= {} if kind == "train" else {"distill.source": None}
     layer |= settled_sampler(settings, device)
     if settings.model.loader == "unsloth" and device != "cuda":
         raise UsageError(f"Unsloth needs a GPU with CUDA, and this run is on {device}. Use --loader transformers.")
@@ -304,7 +395,6 @@ def _decided(settings: Settings, kind: str, start: Reference, device: str) -> La
     if settings.model.dtype == "auto":
         layer["model.dtype"] = default_dtype(device)
     if kind in TRAINING_KINDS:
-        layer["data.use_splits"] = True
         layer["train.learning_rate"] = settings.train.learning_rate or (1e-4 if settings.lora.enabled else 1e-6)
     if kind == "train" and settings.train.guard is None:  # Not as the default, which older stored runs would get too.
         layer["train.guard"] = True
