@@ -86,7 +86,7 @@ def test_each_source_trains_with_its_own_settings_and_share_and_all_in_one_batch
     )
     assert grpoctl.runs()[0]["env"] == "turns+letters+watched"
 
-    again = grpoctl.evaluate("run1", config="")
+    again = grpoctl.evaluate("run1", config="mix.toml")
     assert {name: own["mean_reward"] for name, own in again["by_source"].items() if name != "watched"} == {
         name: result["test"]["by_source"][name]["mean_reward"] for name in ("turns", "letters")
     }

@@ -139,7 +139,7 @@ def configure(
     device = device_for(chosen.get("model.device", "auto"), bool(chosen.get("model.load_in_4bit")))
     resolving = Resolving(kind, device, dict(defaults or {}), stored=asked.whole_environment)
     mixed = chosen["env.name"] == MIX or within(chosen, MIX)
-    settings = resolving.mixture(chosen, given) if mixed else resolving.plain(chosen, given)
+    settings = resolving.mixture(chosen, given, inherited) if mixed else resolving.plain(chosen, given)
     settings = changed(settings, _decided(settings, kind, start, device))
     return changed(settings, settled_source(home, settings.distill, settings.model)), start
 
@@ -170,18 +170,21 @@ class Resolving:
         layer = settled_judge(settings) | ({} if self.kind == "train" else {"teacher.policy": None})
         return changed(settings, layer | ({"data.use_splits": True} if self.kind in TRAINING_KINDS else {}))
 
-    def mixture(self, chosen: Layer, given: Layer) -> Settings:
+    def mixture(self, chosen: Layer, given: Layer, inherited: Layer) -> Settings:
         """Resolve each source as a plain run of it would be. A mixture of one is that run."""
         check_entries(chosen, given, strict=not self.stored)
         whole = without(chosen, MIX, *SOURCE_SECTIONS) | within(chosen, *RUN_WIDE, *PROMPTING)
         own = shared_out(chosen, given, strict=not self.stored)
-        entries = {name: _merge(without(of_source(chosen, name), *RUN_WIDE), own[name]) for name in own}
-        entries = {name: {"env.name": "prompts"} | entry for name, entry in entries.items()}
+        entries = {}
+        for name in own:  # One that is listed again, as by a project's config, keeps its splits and all else.
+            before, named = of_source(inherited, name), within(own[name], "env.name", "data.path")
+            below = before if before and within(before, *named) == named else of_source(chosen, name)
+            entries[name] = {"env.name": "prompts"} | _merge(without(below, *RUN_WIDE), own[name])
         if len(entries) == 1:
             ((name, entry),) = entries.items()
             return self.plain(whole | entry, own[name])
-        below = {name: self._below(find_env(entry["env.name"])) for name, entry in entries.items()}
-        whole = _merge(self.defaults, agreed(below, chosen), whole)
+        defaults = {name: self._below(find_env(entry["env.name"])) for name, entry in entries.items()}
+        whole = _merge(self.defaults, agreed(defaults, chosen), whole)
         layer = within(chosen, "rollout", "eval", "sandbox") | whole | {"env.name": MIX}
         alike = within(flatten(build(whole).model_dump()), *RUN_WIDE)
         for name, entry in entries.items():
