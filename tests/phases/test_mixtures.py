@@ -3,6 +3,7 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
+import httpx
 import pytest
 import torch
 from phases.test_resume import adapter, assert_same_adapter, interrupt_at, record
@@ -226,6 +227,8 @@ def test_check_audits_each_source(cli, mixture, write):
 
 def test_a_source_may_be_an_agent_or_have_tools_and_loses_only_its_own_successes(home):
     def agent(task, llm):
+        asked = {"model": llm.model, "messages": [{"role": "user", "content": task["prompt"]}]}
+        httpx.post(f"{llm.base_url}/chat/completions", json=asked, headers={"Authorization": f"Bearer {llm.api_key}"})
         return task["worth"]
 
     def double(number: int) -> int:
