@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from .phases.results.comparison import compare
     from .phases.results.report import report
     from .phases.upkeep.cleanup import gc
+    from .phases.upkeep.removal import rm
+    from .phases.upkeep.renaming import rename
     from .rollout.agents.llm import LLM
     from .sandbox.base import Sandbox
     from .sandbox.choose import open_sandbox
@@ -57,9 +59,11 @@ _MODULES = {
     "push": "phases.publishing.push",
     "read_rows": "inputs.data.rows",
     "read_tasks": "inputs.data.tasks",
+    "rename": "phases.upkeep.renaming",
     "report": "phases.results.report",
     "rescore": "api.functions",
     "resume": "api.functions",
+    "rm": "phases.upkeep.removal",
     "runs": "phases.inspection.showing",
     "serve": "api.serving",
     "serving": "api.serving",
@@ -95,9 +99,11 @@ __all__ = [
     "push",
     "read_rows",
     "read_tasks",
+    "rename",
     "report",
     "rescore",
     "resume",
+    "rm",
     "runs",
     "serve",
     "serving",

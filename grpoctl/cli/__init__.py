@@ -34,6 +34,8 @@ for command in (
     inspection.sql,
     running.rescore,
     inspection.check,
+    upkeep.rename,
+    upkeep.rm,
     upkeep.gc,
     upkeep.doctor,
 ):

@@ -57,6 +57,9 @@ def _print(run: dict[str, Any], wanted: int) -> None:
         line(run["error"], "red")
     if run["status"] in ("interrupted", "failed"):
         line(f"To go on: grpoctl resume {run['name']}")
+    if run["status"] == "missing":
+        line("Its folder was removed, with any checkpoints. Its episodes and metrics are still here.", "yellow")
+        line(f"To make it again: grpoctl resume {run['name']}\nTo forget the run: grpoctl rm {run['name']}")
     faults = [name for name in FAULTS if any(count for _, count in run["metrics"].get(name, ()))]
     _print_steps({name: dict(run["metrics"][name]) for name in (*COLUMNS, *faults) if name in run["metrics"]})
     for row in reward_curve(run["metrics"]):

@@ -1,5 +1,6 @@
 """The commands that look after the home and the machine."""
 
+import sys
 from collections import Counter
 from typing import Annotated, Any
 
@@ -8,7 +9,8 @@ from rich.filesize import decimal
 
 import grpoctl
 
-from ..display.console import line
+from ..core.errors import UsageError
+from ..display.console import line, say
 from .options import Given, Json, sharing
 from .outcome import deliver
 from .tables import short_path
@@ -32,6 +34,56 @@ def _print_gc(result: dict[str, Any]) -> None:
     if result["live"]:
         line(f"Left alone, as they are live: {', '.join(result['live'])}")
     line(f"{'Would free' if result['dry_run'] else 'Freed'} {decimal(result['bytes'])}.")
+
+
+def rm(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN [RUN ...]", help="The runs to remove, all or none.")],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    json: Json = False,
+) -> None:
+    """Remove runs with their episodes, metrics and folders. One that is live, or that another builds on, is refused."""
+
+    def work() -> dict[str, Any]:
+        if not yes:
+            _confirm(grpoctl.rm(*runs, yes=False))
+        return grpoctl.rm(*runs)
+
+    deliver(work, json, _print_rm)
+
+
+def _confirm(plan: dict[str, Any]) -> None:
+    for run in plan["runs"]:
+        say(_described(run))
+    print(
+        f"This frees {decimal(plan['bytes'])}, and cannot be undone. Remove? [y/N] ",
+        end="",
+        file=sys.stderr,
+        flush=True,
+    )
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise UsageError("Nothing was removed. Answer y, or pass --yes.")
+
+
+def _print_rm(result: dict[str, Any]) -> None:
+    for run in result["runs"]:
+        line(f"Removed {_described(run)}")
+    line(f"Freed {decimal(result['bytes'])}.")
+
+
+def _described(run: dict[str, Any]) -> str:
+    pushed = f" What it pushed stays on the Hub: {', '.join(run['pushed_to'])}." if run["pushed_to"] else ""
+    counts = f"{run['episodes']} episodes, {run['checkpoints']} checkpoints"
+    return f"{run['name']} ({run['kind']}): {counts}, {decimal(run['bytes'])} in {short_path(run['folder'])}.{pushed}"
+
+
+def rename(old: str, new: str, json: Json = False) -> None:
+    """Give a run another name. The runs that build on it follow."""
+    deliver(lambda: grpoctl.rename(old, new), json, _print_rename)
+
+
+def _print_rename(result: dict[str, Any]) -> None:
+    followed = f" These runs follow: {', '.join(result['followed'])}." if result["followed"] else ""
+    line(f"{result['was']} is now {result['run']}.{followed}")
 
 
 @sharing("doctor")

@@ -103,7 +103,7 @@ def amendment(home: Home, stored: Run, steps: int | None, settings: Mapping[str,
 
 
 def _owes_nothing(home: Home, run: Run) -> bool:
-    intact = all(stored.intact() for stored in stored_files(home, run.name))
+    intact = home.folder(run.name).exists() and all(stored.intact() for stored in stored_files(home, run.name))
     result = run.result or {}
     errors = any(figures.get("errors") for figures in (result, result.get("start", {}), result.get("test", {})))
     return run.status == "done" and bool(result) and intact and not errors

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .home import Home
+from .runs import Run
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,14 @@ def atomic_write(final: Path) -> Iterator[Path]:
             _sync(path)
         if final.is_dir():
             remove(final)
-        temporary.replace(final)
-        _sync(final.parent)
+        move(temporary, final)
     finally:
         remove(temporary)
+
+
+def move(source: Path, target: Path) -> None:
+    source.replace(target)
+    _sync(target.parent)
 
 
 @contextmanager
@@ -75,6 +80,17 @@ def stored_files(home: Home, run: str, kind: str | None = None) -> list[Stored]:
     """A run's indexed files, in the order of their steps."""
     query = "SELECT * FROM file_records WHERE run = ? AND kind = coalesce(?, kind) ORDER BY step, path"
     return [Stored(**{**row, "path": home.path / row["path"]}) for row in home.db.execute(query, [run, kind])]
+
+
+def folder_removed(home: Home, run: str) -> bool:
+    """Whether a run's folder has gone, or all its checkpoints: storing a plot makes the folder again."""
+    checkpoints = stored_files(home, run, "checkpoint")
+    return not any(path.exists() for path in [stored.path for stored in checkpoints] or [home.folder(run)])
+
+
+def shown_status(home: Home, run: Run) -> str:
+    """`missing` is never stored, so a run whose folder is put back is as it was."""
+    return "missing" if run.status != "running" and folder_removed(home, run.name) else run.status
 
 
 def delete_stored(home: Home, stored: Stored) -> None:

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import json
 import os
+import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -41,7 +42,7 @@ class Home:
 
     def __init__(self, path: Path, db: sqlite3.Connection, writable: bool = True) -> None:
         self.path, self.db, self.writable = path, db, writable
-        self.cache, self.rows = path / "cache", path / "rows"
+        self.cache, self.rows, self.aside = path / "cache", path / "rows", path / "runs" / ".moving"
 
     def folder(self, run: str) -> Path:
         return self.path / "runs" / run
@@ -61,6 +62,23 @@ class Home:
         with self.db:
             yield self.db
 
+    def settle_folders(self) -> None:
+        """Give runs back the folders that `rename` or `rm` set aside, under the names that the runs now have."""
+        if self.writable and self._set_aside():
+            with self.transaction():  # A command that is still at work holds this lock, and may yet delete the run.
+                for aside, folder in self._set_aside():
+                    if all(path.name == ".lock" for path in folder.glob("*")):  # Taking a run's lock makes its folder.
+                        shutil.rmtree(folder, ignore_errors=True)
+                        aside.rename(folder)
+
+    def _set_aside(self) -> list[tuple[Path, Path]]:
+        query = "SELECT name FROM run_records WHERE owner = ?"
+        return [
+            (path, self.folder(name))
+            for path in self.aside.glob("*")
+            for (name,) in self.db.execute(query, [path.name])
+        ]
+
 
 @contextmanager
 def open_home(create: bool = False, path: Path | None = None) -> Iterator[Home]:
@@ -71,7 +89,9 @@ def open_home(create: bool = False, path: Path | None = None) -> Iterator[Home]:
     try:
         with _connected(file) if writable else _connected_read_only(file) as db:
             db.row_factory = sqlite3.Row
-            yield Home(path, db, writable)
+            home = Home(path, db, writable)
+            home.settle_folders()
+            yield home
     except sqlite3.DatabaseError as error:
         if is_damage(error):
             raise _damaged(file, str(error)) from error

@@ -125,7 +125,7 @@ def check_name(home: Home, name: str) -> None:
     if name.lower() in taken_names(home):
         raise UsageError(f"There is a run named {name}. Choose another --name, or: grpoctl resume {name}")
     if _occupied(home, name):
-        raise UsageError(f"{home.folder(name)} holds files of no run. Move them, or choose another --name.")
+        raise UsageError(f"{home.folder(name)} holds files of no run. Move them, or choose another name.")
 
 
 @contextmanager
@@ -148,13 +148,18 @@ def create_run(home: Home, name: str | None, **columns: Any) -> Iterator[Run]:
 
 
 def update_run(home: Home, name: str, **columns: Any) -> Run:
-    with home.transaction() as db:
-        owner, stored = db.execute("SELECT owner, settings FROM run_records WHERE name = ?", [name]).fetchone()
-        row = _encoded(home, columns, owner, json.loads(stored))
-        db.execute(
-            f"UPDATE run_records SET {', '.join(f'{key} = ?' for key in row)} WHERE name = ?", [*row.values(), name]
-        )
+    with home.transaction():
+        set_columns(home, name, **columns)
     return get_run(home, name)
+
+
+def set_columns(home: Home, name: str, **columns: Any) -> None:
+    """Change a run within the caller's transaction."""
+    owner, stored = home.db.execute("SELECT owner, settings FROM run_records WHERE name = ?", [name]).fetchone()
+    row = _encoded(home, columns, owner, json.loads(stored))
+    home.db.execute(
+        f"UPDATE run_records SET {', '.join(f'{key} = ?' for key in row)} WHERE name = ?", [*row.values(), name]
+    )
 
 
 def discard_if_empty(home: Home, name: str) -> bool:
@@ -198,7 +203,8 @@ def mark_interrupted(home: Home) -> None:
 
 
 def _occupied(home: Home, name: str) -> bool:
-    return any(path.name != ".lock" for path in home.folder(name).glob("*"))
+    folder = home.folder(name)
+    return folder.is_file() or any(path.name != ".lock" for path in folder.glob("*"))
 
 
 def _try_lock(file: Any, mode: int) -> bool:

@@ -8,7 +8,7 @@ from ...core.errors import UsageError, unknown
 from ...core.progress import OnProgress
 from ...core.task import SPLITS
 from ...registry.episodes import EpisodeStore, Filter
-from ...registry.files import stored_files
+from ...registry.files import shown_status, stored_files
 from ...registry.home import Home, home_exists, open_home
 from ...registry.legacy import shown_provenance
 from ...registry.metrics import read_metrics
@@ -25,7 +25,7 @@ def runs() -> list[dict[str, Any]]:
     if not home_exists():
         return []
     with open_home() as home:
-        return [_headline(run) for run in all_runs(home)]
+        return [_headline(home, run) for run in all_runs(home)]
 
 
 def show(
@@ -62,7 +62,7 @@ def show(
             for transcript, spans in zip(transcripts, marked_tokens(found, shown), strict=True):
                 transcript["tokens"] = spans
         return {
-            **_headline(found),
+            **_headline(home, found),
             "error": found.error,
             "lineage": [ancestor.name for ancestor in lineage(home, found)],
             "stored_episodes": store.count(),
@@ -98,10 +98,11 @@ def _narrowed(wanted: Filter, run: Run, store: EpisodeStore) -> Filter:
     return wanted
 
 
-def _headline(run: Run) -> dict[str, Any]:
+def _headline(home: Home, run: Run) -> dict[str, Any]:
     figures = (run.result or {}).get("test") or run.result or {}
     return {
-        **{key: getattr(run, key) for key in ("name", "kind", "status", "env", "model", "parent", "parent_step")},
+        **{key: getattr(run, key) for key in ("name", "kind", "env", "model", "parent", "parent_step")},
+        "status": shown_status(home, run),
         "created_at": run.created_at,
         **{key: figures.get(key) for key in ("mean_reward", "success_rate", "success_rate_all", "errors", "unscored")},
     }

@@ -10,6 +10,7 @@ from ...core.errors import UsageError
 from ...registry.checkpoints import prunable
 from ...registry.files import delete_stored, remove, size, stored_files
 from ...registry.home import Home, open_home, to_json
+from ...registry.moving import unowned
 from ...registry.runs import Run, all_runs, claim
 
 OURS = re.compile(r"(\w+/)?\..+\.partial|checkpoints/step-\d+|states/step-\d+\.safetensors")
@@ -23,17 +24,20 @@ def gc(*, cache: bool = False, dry_run: bool = False) -> dict[str, Any]:
     with open_home() as home, ExitStack() as held:
         home.require_writable("gc")
         for run in all_runs(home):
+            if not home.folder(run.name).exists():  # Its lock would make it again.
+                continue
             try:
                 held.enter_context(claim(home, run.name))
             except UsageError:
                 live.append(run.name)
                 continue
-            for stored in prunable(home, run, keep=1) if run.status == "done" else []:
+            for stored in prunable(home, run, keep=1) if run.status in ("done", "paused") else []:
                 removed.append({"path": str(stored.path), "bytes": stored.bytes, "why": f"an old {stored.kind}"})
                 if not dry_run:
                     delete_stored(home, stored)
             removed += [_removed(path, "left by a kill", dry_run) for path in _strays(home, run)]
             held.close()
+        removed += [_removed(path, "left by a kill", dry_run) for path in unowned(home)]
         if not live:
             removed += [_removed(path, "rows of no run", dry_run) for path in _unused_rows(home)]
         if cache and home.cache.exists() and not live:

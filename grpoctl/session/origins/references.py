@@ -100,7 +100,8 @@ def _start_of(home: Home, run: Run) -> Reference:
 
 def _checkpoint(run: Run, stored: Stored) -> Reference:
     if not stored.intact():
-        raise UsageError(f"The checkpoint {run.name}@{stored.step} is damaged. To remake it: grpoctl resume {run.name}")
+        fault = "is damaged" if stored.path.exists() else "was removed"
+        raise UsageError(f"The checkpoint {run.name}@{stored.step} {fault}. To remake it: grpoctl resume {run.name}")
     return Reference(f"{run.name}@{stored.step}", stored.path, run, stored.step)
 
 
