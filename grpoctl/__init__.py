@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from .core.errors import refuse_windows as _refuse_windows
 
 if TYPE_CHECKING:
-    from .api.functions import check, collect, doctor, dpo, evaluate, rescore, resume, sft, train
+    from .api.functions import check, collect, compare, doctor, dpo, evaluate, rescore, resume, sft, train
     from .api.serving import serve, serving
     from .core.env import Context, Env, Step
     from .core.errors import RunError, UsageError
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from .phases.inspection.showing import runs, show, sql
     from .phases.publishing.export import export
     from .phases.publishing.push import push
-    from .phases.results.comparison import compare
     from .phases.results.report import report
     from .phases.upkeep.cleanup import gc
     from .phases.upkeep.removal import rm
@@ -47,7 +46,7 @@ _MODULES = {
     "UsageError": "core.errors",
     "check": "api.functions",
     "collect": "api.functions",
-    "compare": "phases.results.comparison",
+    "compare": "api.functions",
     "content_id": "core.seeds",
     "doctor": "api.functions",
     "dpo": "api.functions",

@@ -170,6 +170,32 @@ def resume(
         return running.resume(home, run, steps, changes, watch)
 
 
+def compare(
+    first: str,
+    *others: str,
+    metric: str = "reward",
+    force: bool = False,
+    settings: Settings = None,
+    recipe: str | None = None,
+    config: Config = None,
+    on_progress: OnProgress | None = None,
+    **options: Any,
+) -> Result:
+    """Compare each of `others` with `first`. A training run alone is its start against its final test.
+
+    With options or `settings`, such as `env` or `data`, they first play there, as in `evaluate`. Mixtures also give
+    `by_source`, with a whole comparison for each source, and `worse_sources`.
+    """
+    from ..phases.results import comparison
+
+    check_may_start()  # It may have to evaluate.
+    refs, layer = [first, *others], layer_of(options_of("compare"), settings, options)
+    if not (layer or recipe or config):
+        return comparison.compare(refs, metric, force, on_progress)
+    with _working(layer, create=False) as (_, plain), _watching(on_progress) as watch:
+        return comparison.compare(refs, metric, force, watch, Asked(plain, recipe, config or ""))
+
+
 def check(
     settings: Settings = None, *, tasks: int = 3, recipe: str | None = None, config: Config = None, **options: Any
 ) -> Result:

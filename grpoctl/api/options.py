@@ -153,6 +153,13 @@ PANELS: dict[str, dict[str, Options]] = {
         "Grading": _only("--reward", "--reward-arg", "--success", "--judge", "--base-url", "--sandbox"),
         "Settings": _only("--name", "--set"),
     },
+    "compare": {
+        "Where to play first": ENVIRONMENT,
+        "Playing": {flag: option for flag, option in _EVALUATING.items() if flag != "--policy"},
+        "Settings": _changed(
+            _only("--seed", "--recipe", "--config", "--set"), "--config", help="Settings from a file."
+        ),
+    },
     "check": {
         "Environment": ENVIRONMENT,
         "Model": _only("--model", "--chat-template", "--trust-remote-code"),

@@ -31,6 +31,7 @@ def _cells(run: dict[str, Any]) -> list[object]:
     env, model = ((run[key] or "").rpartition("/")[2] for key in ("env", "model"))
     parent = f"{run['parent']}@{run['parent_step']}" if run["parent_step"] else run["parent"]
     reward = number(run["mean_reward"]) + (f" ({left_out(run)})" if left_out(run) else "")
+    reward += f" (worse on {', '.join(run['worse_sources'])})" if run["worse_sources"] else ""
     of_all = left_out(run) and number(run["success_rate_all"], ".0%")
     success = f"{of_all} of all" if of_all else number(run["success_rate"], ".0%")
     return [run["name"], run["kind"], run["status"], env, model, parent, reward, success]

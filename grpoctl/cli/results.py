@@ -8,46 +8,73 @@ import grpoctl
 
 from ..core.figures import number
 from ..display.console import line
-from .options import Json
+from .options import Given, Json, sharing
 from .outcome import deliver, deliver_with_progress
-from .tables import print_difference, print_figures, print_slice_differences, print_table, short_path
+from .tables import (
+    WHOLE,
+    print_difference,
+    print_figures,
+    print_slice_differences,
+    print_table,
+    short_path,
+    source_title,
+)
 
 
+@sharing("compare")
 def compare(
+    given: Given,
     refs: Annotated[list[str], typer.Argument(metavar="A [B ...]", help="Runs or checkpoints. A is the baseline.")],
     metric: Annotated[str, typer.Option(help="reward, success, pass@K, tokens, turns, or a reward part.")] = "reward",
     force: Annotated[bool, typer.Option("--force", help="Compare despite other sampling or rewards.")] = False,
     json: Json = False,
 ) -> None:
-    """Compare policies task by task. A training run alone is its start against its final test."""
+    """Compare policies task by task. A training run alone is its start against its final test.
+
+    With --env, --data or another of eval's options, they first play there: to see what training has cost elsewhere.
+    """
     deliver_with_progress(
-        lambda watch: grpoctl.compare(*refs, metric=metric, force=force, on_progress=watch), json, _print_compare
+        lambda watch: grpoctl.compare(*refs, metric=metric, force=force, on_progress=watch, **given),
+        json,
+        _print_compare,
     )
 
 
 def _print_compare(results: dict[str, Any]) -> None:
     for result in results.get("comparisons", [results]):
-        print_figures({f"{side.upper()}: {result[side]['label']}": result[side] for side in "ab"})
-        print_slice_differences(result)
-        _print_pass_at_k(result["pass_at_k"])
+        sources = result.get("by_source", {})
+        for name, source in sources.items():
+            line(source_title(name, source), "bold")
+            _print_sides(source)
+        if sources:
+            line(WHOLE, "bold")
+        _print_sides(result)
         print_difference(result, result["metric"], result["a"], result["b"])
         if result["same_policy"]:
             cause = "how it was played" if result["differences"] else "chance"
             line(f"A and B are the same policy, compared with itself. Any change comes from {cause}.", "yellow")
         elif needed := result["tasks_needed"]:
             line(f"If the true change is this large, about {needed:,} tasks would settle it, 4 times in 5.")
+        parts = [*sources.values()] or [result]
         if seen := len(result["seen_in_training"]):
-            line(f"{seen} of the {result['tasks']} tasks were seen in training.", "yellow")
+            line(f"{seen} of the {sum(part['tasks'] for part in parts)} tasks were seen in training.", "yellow")
         if result["unshared_tasks"]:
             line(f"{result['unshared_tasks']} tasks are left out, as they were not scored on both sides.", "yellow")
         if result["differences"]:
             line(f"They were not played alike: {result['differences']}.", "yellow")
-        line(f"Plot: {short_path(result['plot'])}")
+        for part in parts:
+            line(f"Plot: {short_path(part['plot'])}")
     if "comparisons" in results:
         line(
             "The p-values and verdicts are corrected for the number of comparisons (Holm); the intervals are not.",
             "dim",
         )
+
+
+def _print_sides(result: dict[str, Any]) -> None:
+    print_figures({f"{side.upper()}: {result[side]['label']}": result[side] for side in "ab"})
+    print_slice_differences(result)
+    _print_pass_at_k(result["pass_at_k"])
 
 
 def _print_pass_at_k(rows: list[dict[str, Any]]) -> None:

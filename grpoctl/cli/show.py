@@ -1,5 +1,6 @@
 import json as jsonlib
 import textwrap
+from collections.abc import Container, Iterable
 from functools import partial
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ import grpoctl
 
 from ..core.figures import number
 from ..core.messages import QUOTED
+from ..core.mixture import metrics_of
 from ..display.console import line, out, plain
 from .curve import reward_curve
 from .options import Json
@@ -28,6 +30,7 @@ def show(
     step: Annotated[int | None, typer.Option(help="Only this step's. By default a training run's last.")] = None,
     split: Annotated[str | None, typer.Option(metavar="train|val|test", help="Only this split's.")] = None,
     task: Annotated[str | None, typer.Option(metavar="ID", help="Only this task's.")] = None,
+    source: Annotated[str | None, typer.Option(metavar="NAME", help="Only this source's, of a mixture.")] = None,
     errors: Annotated[bool, typer.Option("--errors", help="Only episodes that ended in an error.")] = False,
     best: Annotated[bool, typer.Option("--best", help="Those with the highest rewards, from any step.")] = False,
     worst: Annotated[bool, typer.Option("--worst", help="Those with the lowest rewards, from any step.")] = False,
@@ -37,7 +40,7 @@ def show(
     json: Json = False,
 ) -> None:
     """Print a run's results, diagnosis and transcripts. With --json, its settings and provenance too."""
-    filters: dict[str, Any] = {"step": step, "split": split, "task": task, "search": search}
+    filters: dict[str, Any] = {"step": step, "split": split, "task": task, "source": source, "search": search}
     filters |= {"errors": errors, "best": best, "worst": worst}
     look = partial(grpoctl.show, run, episodes=episodes, tokens=tokens, **filters)
     if follow:
@@ -60,8 +63,10 @@ def _print(run: dict[str, Any], wanted: int) -> None:
     if run["status"] == "missing":
         line("Its folder was removed, with any checkpoints. Its episodes and metrics are still here.", "yellow")
         line(f"To make it again: grpoctl resume {run['name']}\nTo forget the run: grpoctl rm {run['name']}")
-    faults = [name for name in FAULTS if any(count for _, count in run["metrics"].get(name, ()))]
-    _print_steps({name: dict(run["metrics"][name]) for name in (*COLUMNS, *faults) if name in run["metrics"]})
+    if (metrics := run["metrics"]).keys() & {"loss", "groups_with_signal"}:
+        faults = [name for name in FAULTS if any(count for _, count in metrics.get(name, ()))]
+        _print_steps({name: dict(metrics[name]) for name in (*COLUMNS, *faults) if name in metrics}, faults)
+        _print_sources(metrics, run["settings"].get("mix", {}))
     for row in reward_curve(run["metrics"]):
         line(row)
     print_result(run["result"] or {})
@@ -79,13 +84,19 @@ def _print(run: dict[str, Any], wanted: int) -> None:
         line("No episode matches.", "yellow")
 
 
-def _print_steps(series: dict[str, dict[int, float]]) -> None:
-    if not series.keys() & {"loss", "groups_with_signal"}:
-        return
+def _print_sources(metrics: dict[str, Any], sources: Iterable[str]) -> None:
+    """Each source's reward by step."""
+    for name, title in {"reward": "Training", "val/reward": "Validation"}.items():
+        if series := {source: dict(own[name]) for source in sources if name in (own := metrics_of(metrics, source))}:
+            line(f"{title} reward by source", "bold")
+            _print_steps(series)
+
+
+def _print_steps(series: dict[str, dict[int, float]], counts: Container[str] = ()) -> None:
     steps = sorted({step for values in series.values() for step in values})
     shown = steps[:: -1 - len(steps) // MOST_STEPS][::-1]
     rows = [
-        [step, *(number(values.get(step), ".0f" if name in FAULTS else ".3g") for name, values in series.items())]
+        [step, *(number(values.get(step), ".0f" if name in counts else ".3g") for name, values in series.items())]
         for step in shown
     ]
     print_table(["step", *series], rows)

@@ -10,8 +10,10 @@ from rich.table import Table
 
 from ..core.figures import interval, number
 from ..display.console import line, out, plain
+from ..reporting.verdicts import headline
 
 VERDICT_STYLES = {"better": "bold green", "worse": "bold red", "unclear": "bold yellow"}
+WHOLE = "All sources: means by weight, counts in all"
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -59,7 +61,25 @@ def _describe(figures: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def print_slices(figures: Mapping[str, Any]) -> None:
+def print_sources(columns: Mapping[str, Mapping[str, Any]]) -> None:
+    """Print summaries side by side, and the slices of the last: for each source of a mixture, and then as one."""
+    *_, last = columns.values()
+    for name, source in last.get("by_source", {}).items():
+        line(source_title(name, source), "bold")
+        print_sources({title: figures["by_source"][name] for title, figures in columns.items()})
+    if last.get("by_source"):
+        line(WHOLE, "bold")
+    print_figures(columns)
+    _print_slices(last)
+
+
+def source_title(name: str, source: Mapping[str, Any]) -> str:
+    return f"Source {name}, weight {source['weight']:g}" + (
+        "" if source["weight"] else ": only evaluated, and not in the mean"
+    )
+
+
+def _print_slices(figures: Mapping[str, Any]) -> None:
     for title, named in _slices(figures):
         rows = [
             [name, part["tasks"], *map(_describe(part).get, ("reward [95%]", "success [95%]")), left_out(part)]
@@ -70,19 +90,15 @@ def print_slices(figures: Mapping[str, Any]) -> None:
 
 def print_slice_differences(comparison: Mapping[str, Any]) -> None:
     for title, named in _slices(comparison):
-        rows = [
-            [
-                name,
-                d["tasks"],
-                number(d["mean_a"]),
-                number(d["mean_b"]),
-                _change(d),
-                f"{d['p_value']:.2g}",
-                d["verdict"],
-            ]
-            for name, d in named.items()
-        ]
-        print_table([title, "tasks", "A", "B", "change [95%]", "p (Holm)", "verdict"], rows)
+        _print_differences(title, named, "A", "B")
+
+
+def _print_differences(title: str, named: Mapping[str, Any], *sides: str) -> None:
+    rows = [
+        [name, d["tasks"], number(d["mean_a"]), number(d["mean_b"]), _change(d), f"{d['p_value']:.2g}", d["verdict"]]
+        for name, d in named.items()
+    ]
+    print_table([title, "tasks", *sides, "change [95%]", "p (Holm)", "verdict"], rows)
 
 
 def _slices(result: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:
@@ -95,25 +111,27 @@ def _change(difference: Mapping[str, Any]) -> str:
 
 
 def print_difference(difference: Mapping[str, Any], metric: str = "reward", *sides: Mapping[str, Any]) -> None:
+    if sources := difference.get("by_source"):
+        _print_differences("source", sources, "before", "after")
+        metric = f"the weighted mean of {metric}"
     counts = f"{difference['tasks']} tasks: {difference['gained']} gained, {difference['lost']} lost"
     line(f"Change in {metric} {_change(difference)}, p = {difference['p_value']:.2g} ({counts})")
     if unscored := sum(side.get("unscored", 0) for side in sides):
         line(f"In that change, {unscored} unscored episodes count as failures, with the lowest score.", "yellow")
-    line(f"Verdict: {difference['verdict']}", VERDICT_STYLES[difference["verdict"]])
+    style = VERDICT_STYLES["worse" if difference.get("worse_sources") else difference["verdict"]]
+    line(f"Verdict: {headline(difference)}", style)
     if difference["verdict"] == "unclear" and (difference["ci_low"] or 0) * (difference["ci_high"] or 0) > 0:
         line("The interval leaves out 0, but the verdict goes by the p-value, which is stricter here.", "dim")
 
 
 def print_result(result: Mapping[str, Any]) -> None:
     if "mean_reward" in result:
-        print_figures({f"{result['run']} ({result['split']})": result})
-        print_slices(result)
+        print_sources({f"{result['run']} ({result['split']})": result})
     if result.get("ended") == "solved":
         top = "top" if result.get("test", {}).get("success_rate") else "the best reward seen so far"
         line(f"Solved after {result['steps']} steps: every episode scores {top}.", "green")
     if "test" in result:
-        print_figures({"held-out test, start": result["start"], f"step {result['checkpoint']}": result["test"]})
-        print_slices(result["test"])
+        print_sources({"held-out test, start": result["start"], f"step {result['checkpoint']}": result["test"]})
     if result.get("difference"):
         print_difference(result["difference"], "reward", result["start"], result["test"])
     if "adapter" in result:

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,8 @@ from ..core.progress import log
 from ..core.task import Split, Task
 from ..registry.episodes import EpisodeStore, Filter
 from ..reporting.diagnosis import last_line
-from ..reporting.differences import paired
 from ..reporting.slices import PassTally
-from ..reporting.statistics import paired_means
+from ..reporting.verdicts import change_in_reward
 from ..rollout.passes import Group
 from ..session.origins.seen import seen_at_start
 from ..session.rollouts import Rollouts
@@ -96,10 +95,9 @@ def evaluate(run_log: RunLog, rollouts: Rollouts, tasks: Sequence[Task], step: i
     return figures | {"pass_means": means, "pass_spread": statistics.stdev(known) if known[1:] else None}
 
 
-def difference_on_test(store: EpisodeStore, step: int) -> Result | None:
+def difference_on_test(store: EpisodeStore, step: int, weights: Mapping[str, float]) -> Result | None:
     """Pair the test episodes of `step` with those of the start, and give the difference in reward."""
-    before, after = paired_means(store.read(0, "test"), store.read(step, "test"), "reward")
-    return asdict(paired(before, after)) if before.keys() & after.keys() else None
+    return change_in_reward(store.read(0, "test"), store.read(step, "test"), weights)
 
 
 def figures_of(tasks: Sequence[Task], played: Groups, weights: Mapping[str, float]) -> Result:

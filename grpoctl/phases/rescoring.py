@@ -191,5 +191,8 @@ def _result(store: EpisodeStore, source: Run) -> Result:
     if "test" in earlier:
         steps, tasks = {"start": 0, "test": earlier["checkpoint"]}, store.tasks("test")
         result |= {name: figures_of(tasks, store.by_task("test", step), source.weights) for name, step in steps.items()}
-        result |= {"checkpoint": earlier["checkpoint"], "difference": difference_on_test(store, steps["test"])}
+        result |= {
+            "checkpoint": earlier["checkpoint"],
+            "difference": difference_on_test(store, steps["test"], source.weights),
+        }
     return result

@@ -17,14 +17,15 @@ METRICS = [f"{prefix}{name}" for prefix in ("", "val/", "test/", "teacher/") for
 METRICS += ["uniform/success"]
 
 
-def first_episodes(home: Home, run: str, step: int, split: str, limit: int) -> list[Episode]:
+def first_episodes(home: Home, run: str, step: int, split: str, limit: int, source: str | None = None) -> list[Episode]:
     """The policy's first episodes in one pass, with no reward until graded. By the index, so only `limit` are read."""
     rows = home.db.execute(
         """SELECT step, split, task_id, group_index, sample, graded, outcome, parts, teacher, error, info, source_name,
             CASE WHEN graded THEN reward END AS reward, CASE WHEN graded THEN success END AS success
         FROM episode_records CROSS JOIN task_records USING (run, split, task_id)
-        WHERE (run, step, split) = (?, ?, ?) AND NOT teacher ORDER BY group_index, sample LIMIT ?""",
-        [run, step, split, limit],
+        WHERE (run, step, split) = (?1, ?2, ?3) AND NOT teacher AND (?5 IS NULL OR source_name = ?5)
+        ORDER BY group_index, sample LIMIT ?4""",
+        [run, step, split, limit, source],
     )
     return list(map(_with_notes, rows))
 

@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 
 from ..core.figures import interval
+from .verdicts import headline
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,15 @@ class Card:
         change = (self.result or {}).get("difference")
         return change if change and change["verdict"] == "worse" else None
 
+    @property
+    def worse_sources(self) -> dict[str, Mapping[str, Any]]:
+        """The change on each source of a mixture whose verdict is `worse`."""
+        change = (self.result or {}).get("difference") or {}
+        return {name: change["by_source"][name] for name in change.get("worse_sources", ())}
+
 
 def model_card(card: Card) -> str:
-    return _render("card.md.jinja", vars(card) | {"worse": card.worse})
+    return _render("card.md.jinja", vars(card) | {"worse": card.worse, "worse_sources": card.worse_sources})
 
 
 def episodes_card(title: str, env: str, weights: Place, counts: Mapping[str, int]) -> str:
@@ -70,7 +77,7 @@ def _render(name: str, values: Mapping[str, Any]) -> str:
         undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True
     )
     environment.filters |= {"quoted": lambda value: json.dumps(value, ensure_ascii=False), "code": _code}
-    environment.globals["interval"] = interval
+    environment.globals |= {"interval": interval, "headline": headline}
     return environment.from_string((files("grpoctl.templates") / name).read_text(encoding="utf-8")).render(values)
 
 

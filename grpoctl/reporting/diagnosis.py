@@ -3,11 +3,12 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
 from ..core.episode import Episode
+from ..core.mixture import about_source
 from .falls import lasting_fall
 from .symptoms import Symptoms, windows
 
@@ -35,15 +36,18 @@ class Finding:
     name: str
     evidence: str
     cure: str
+    source: str | None = None
 
 
-def diagnose(run: Symptoms) -> list[Finding]:
+def diagnose(run: Symptoms, sources: Sequence[Symptoms] = ()) -> list[Finding]:
+    """In a mixture, what concerns tasks and rewards is judged for each of its `sources`, so that none hides another."""
     rules = (
         failed_episodes,
         unscored_episodes,
         tampering,
         sampler_out_of_step,
         collapse,
+        source_falling,
         no_signal,
         no_nearer_to_the_source,
         cut_off_episodes,
@@ -52,8 +56,16 @@ def diagnose(run: Symptoms) -> list[Finding]:
         validation_falling,
         length_growing,
     )
-    explained = (no_signal, collapsing_entropy) if collapse(run) else ()  # Their cures would not undo it.
-    return [finding for rule in rules if rule not in explained and (finding := rule(run))]
+    of_the_policy = {sampler_out_of_step, no_nearer_to_the_source, collapsing_entropy, rising_kl}
+    of_the_policy |= {collapse} if collapse(run) else set()
+    found = []
+    for rule in rules:
+        for part in sources if sources and rule not in of_the_policy else [run]:
+            # The cures of these would not undo a collapse.
+            explained = rule in (no_signal, collapsing_entropy, source_falling) and (collapse(run) or collapse(part))
+            if not explained and (finding := rule(part)):
+                found.append(replace(finding, evidence=about_source(part.source, finding.evidence), source=part.source))
+    return found
 
 
 def collapse(run: Symptoms) -> Finding | None:
@@ -172,13 +184,31 @@ def unscored_episodes(run: Symptoms) -> Finding | None:
     )
 
 
+def source_falling(run: Symptoms) -> Finding | None:
+    val = run.metrics.get("val/reward", {})
+    if not run.source or 0 not in val or not _fell(run, 0, last := max(val)):
+        return None
+    return Finding(
+        "source falling",
+        f"Its validation reward fell from {val[0]:.3g} at the start to {val[last]:.3g} at step {last}.",
+        f"Raise mix.{run.source}.weight or {_now(run, 'grpo.beta')}, or lower {_now(run, 'train.learning_rate')}.",
+    )
+
+
+def _fell(run: Symptoms, first: int, last: int) -> bool:
+    """Whether validation fell between two steps by more than their intervals allow."""
+    val, low, high = run.metrics["val/reward"], run.mean("val/ci_low", [first]), run.mean("val/ci_high", [last])
+    if low is None or high is None:
+        return False
+    return val[first] - val[last] > math.hypot(val[first] - low, high - val[last])
+
+
 def validation_falling(run: Symptoms) -> Finding | None:
     val = run.metrics.get("val/reward", {})
     if not val or not run.steps:
         return None
     best, last = max(val, key=lambda step: val[step]), max(val)
-    low, high = run.mean("val/ci_low", [best]), run.mean("val/ci_high", [last])
-    if low is None or high is None or val[best] - val[last] <= math.hypot(val[best] - low, high - val[last]):
+    if not _fell(run, best, last):
         return None
     early, _, late = windows([step for step in run.steps if best <= step <= last])
     before, after = (run.mean(run.unbiased("reward"), steps) for steps in (early, late))
@@ -274,7 +304,7 @@ def _count(run: Symptoms, count: int) -> str:
 
 
 def _now(run: Symptoms, key: str) -> str:
-    value = run.setting(key)
+    value, key = run.setting(key), run.key(key)
     return key if value is None else f"{key} (now {value:g})" if isinstance(value, float) else f"{key} (now {value})"
 
 

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from ..core.episode import Episode
+from ..core.settings import SOURCE_SECTIONS
 
 WINDOW = 10
 TREND_STEPS = 6
@@ -33,7 +34,7 @@ class Symptoms:
     """A run's metrics and a sample of its episodes. `steps` are the GRPO steps taken.
 
     `early` and `recent` are from their first and last window. Without steps, `recent` is from the last pass.
-    `checkpoints` are the steps of those that are still stored.
+    `checkpoints` are the steps of those that are still stored. With `source`, all is of that one of a mixture.
     """
 
     kind: str
@@ -45,6 +46,12 @@ class Symptoms:
     recent: Sequence[Episode] = ()
     checkpoints: Sequence[int] = ()
     name: str = "RUN"
+    source: str | None = None
+
+    def key(self, setting: str) -> str:
+        """A setting as `--set` takes it."""
+        own = self.source and setting.partition(".")[0] in SOURCE_SECTIONS
+        return f"mix.{self.source}.{setting}" if own else setting
 
     def setting(self, key: str) -> Any:
         section, name = key.split(".")

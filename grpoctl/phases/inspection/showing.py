@@ -35,6 +35,7 @@ def show(
     step: int | None = None,
     split: str | None = None,
     task: str | None = None,
+    source: str | None = None,
     errors: bool = False,
     best: bool = False,
     worst: bool = False,
@@ -51,11 +52,13 @@ def show(
         raise UsageError("--best, --worst and --errors each pick other episodes. Give one of them.")
     if split not in (None, *SPLITS):
         raise unknown("split", split or "", SPLITS)
-    wanted = Filter(step, split, task, errors, search, "best" if best else "worst" if worst else None)
+    wanted = Filter(step, split, task, errors, search, "best" if best else "worst" if worst else None, source)
     with open_home() as home:
         if follow:
             follow_run(home, run, on_progress or (lambda _: None))
         found, store = get_run(home, run), EpisodeStore(home, run)
+        if source is not None and source not in found.weights:
+            raise unknown("source", source, found.weights)
         shown = list(store.find(_narrowed(wanted, found, store), episodes))
         transcripts = [_transcript(episode) for episode in shown]
         if tokens:
@@ -92,10 +95,12 @@ def with_full_paths(home: Home, result: dict[str, Any]) -> dict[str, Any]:
 
 
 def _narrowed(wanted: Filter, run: Run, store: EpisodeStore) -> Filter:
-    """Narrow a filter that asks for nothing else to a training run's last step."""
-    if run.played_as == "train" and wanted in (Filter(), Filter(split="train")) and (step := store.last_step()):
-        return replace(wanted, step=step, split="train")
-    return wanted
+    """Narrow a filter that asks for nothing else to a training run's last step, or the last that played its source."""
+    if run.played_as != "train" or replace(wanted, source=None) not in (Filter(), Filter(split="train")):
+        return wanted
+    split = "train" if wanted.split or not wanted.source or run.weights[wanted.source] else "val"
+    lasts = (replace(wanted, step=step, split=split) for step in range(store.last_step(), 0, -1))
+    return next((last for last in lasts if not wanted.source or list(store.find(last, 1))), wanted)
 
 
 def _headline(home: Home, run: Run) -> dict[str, Any]:
@@ -105,6 +110,7 @@ def _headline(home: Home, run: Run) -> dict[str, Any]:
         "status": shown_status(home, run),
         "created_at": run.created_at,
         **{key: figures.get(key) for key in ("mean_reward", "success_rate", "success_rate_all", "errors", "unscored")},
+        "worse_sources": ((run.result or {}).get("difference") or {}).get("worse_sources", []),
     }
 
 
@@ -112,6 +118,7 @@ def _transcript(episode: Episode) -> dict[str, Any]:
     keys = ("step", "split", "sample", "outcome", "parts", "info", "error", "reply_tokens", "teacher")
     return {
         "task_id": episode.task.id,
+        "source": episode.task.source_name,
         **{key: getattr(episode, key) for key in keys},
         **{key: getattr(episode, key) if episode.graded else None for key in ("reward", "success")},
         "messages": [message.to_dict() for message in episode.messages],

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import UsageError
-from ...core.layers import Layer, flatten, without
+from ...core.layers import Layer, flatten, plain_key, without
 from ...core.progress import log
 from ...core.seeds import content_id
-from ...core.settings import ModelSettings, Settings
+from ...core.settings import SOURCE_SECTIONS, ModelSettings, Settings
 from ...core.task import SPLITS
 from ...registry.episodes import EpisodeStore
 from ...registry.files import files_in
@@ -104,11 +104,13 @@ def weight_files(home: Home, weights: Weights, place: Place) -> Files:
         plots=list(plots),
         **about,
     )
-    if card.worse:
-        log.warning(
-            f"{weights.source.exact} did worse than its start on the held-out test: {card.worse['delta']:+.3f} in "
-            f"reward, p = {card.worse['p_value']:.2g}. Its card says so at the top."
-        )
+    losses = {"": card.worse} | {f" of the source {name}": change for name, change in card.worse_sources.items()}
+    for where, change in losses.items():
+        if change:
+            log.warning(
+                f"{weights.source.exact} did worse than its start on the held-out test{where}: {change['delta']:+.3f} "
+                f"in reward, p = {change['p_value']:.2g}. Its card says so at the top."
+            )
     manifest = {"step": card.step, "result": card.result, "merge_gap": card.gap}
     return files | plots | {"README.md": model_card(card).encode(), MANIFEST: _manifest(run, manifest)}
 
@@ -144,7 +146,8 @@ def _ancestor(run: Run) -> dict[str, Any]:
     return {
         "name": run.name,
         "kind": run.kind,
-        "env": settings["env.name"],
+        "env": "+".join(run.weights) or settings["env.name"],
+        "mixed": bool(run.weights),
         "start": settings["model.adapter"],
         "distilled_from": source,
         "distill_share": settings["distill.weight"] if source else 0,
@@ -160,8 +163,12 @@ def _notable(run: Run) -> Layer:
         shown += ["lora.r", "lora.alpha", "lora.targets"]
     else:
         unused += ["lora.r", "lora.alpha", "lora.targets", "lora.use_rslora", "lora.router"]
+    if run.weights:  # Each source has its own.
+        unused += SOURCE_SECTIONS
     return {
-        key: value for key, value in without(settings, *unused).items() if key in shown or value != defaults.get(key)
+        key: value
+        for key, value in without(settings, *unused).items()
+        if plain_key(key) in shown or value != defaults.get(plain_key(key))
     }
 
 
@@ -183,6 +190,7 @@ def episode_files(home: Home, run: Run, weights: Place, hide: Callable[[Any], An
                     key: getattr(episode, key) for key in ("step", "sample", "outcome", "reward", "success", "teacher")
                 }
                 row |= {"task_id": episode.task.id, "parts": dict(episode.parts)}
+                row |= {"source": episode.task.source_name} if run.weights else {}
                 file.write(to_json(hide(row | {"messages": [m.to_dict() for m in episode.messages]})) + "\n")
                 counts[split] = counts.get(split, 0) + 1
     if not counts:

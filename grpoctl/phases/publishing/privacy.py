@@ -9,9 +9,11 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal, get_origin
 
-from ...core.layers import FIELDS, Layer, flatten, without
+from ...core.layers import FIELDS, Layer, flatten, within, without
 from ...core.scrubbing import SCRUBBED, remember, scrubbed, scrubbed_error
 from ...core.secret_settings import MARK
+from ...core.settings import SOURCE_SECTIONS
+from ...core.source_entries import MIX
 from ...registry.home import Home
 from ...registry.runs import Run
 
@@ -34,10 +36,14 @@ PATH_IN_TEXT = re.compile(r"(?<![\w<.)\]\\])(?:~|\.\.?)?/(?:[^\s/'\"]+/)+")
 
 def public_settings(run: Run) -> Layer:
     """A run's settings as they may be published. The sandbox's are left out: they describe only the machine."""
-    layer = without(flatten(run.settings), "sandbox")
+    layer = without(flatten(run.settings), "sandbox", MIX)
     bundled = tuple(f"reward.args.{name}." for name in _bundled("grpoctl.rewards", layer["reward.functions"]))
     bundled += ("env.args.",) if _bundled("grpoctl.envs", [layer["env.name"]]) else ()
-    return {key: _public(key, value, key.startswith(bundled)) for key, value in layer.items()}
+    public = {key: _public(key, value, key.startswith(bundled)) for key, value in layer.items()}
+    for name, weight in run.weights.items():
+        own = {"weight": weight} | within(public_settings(run.for_source(name)), *SOURCE_SECTIONS)
+        public |= {f"{MIX}.{name}.{key}": value for key, value in own.items()}
+    return public
 
 
 def _bundled(group: str, specs: list[str]) -> set[str]:

@@ -1,46 +1,76 @@
 """`compare`: find or play the episodes that stand for each policy, and pair them."""
 
-from dataclasses import asdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import count
+from pathlib import Path
 from statistics import fmean
 
 from ...core.episode import Episode
 from ...core.errors import UsageError
-from ...core.layers import Layer, build, flatten, within
+from ...core.layers import Layer, build, everywhere, flatten, plain_key, within
+from ...core.mixture import about_source
 from ...core.progress import OnProgress, log
 from ...core.secret_settings import hidden
 from ...core.seeds import content_id
-from ...inputs.code.loading import check_may_start
 from ...inputs.code.objects import PREFIX
 from ...registry.episodes import EpisodeStore
 from ...registry.files import store_drawn
 from ...registry.home import Home, open_home
 from ...registry.runs import TRAINING_KINDS, Run, all_runs, find_run, get_run
-from ...reporting.differences import ALPHA, paired, tasks_needed
+from ...reporting.differences import ALPHA, tasks_needed
 from ...reporting.result_plots import comparison
-from ...reporting.slices import slices
-from ...reporting.statistics import pass_chances, summarise
+from ...reporting.statistics import pass_chances
+from ...reporting.verdicts import holm, weighted
 from ...session.data.layouts import to_build_on
 from ...session.lifecycle import begin, carry_on
 from ...session.origins.conditions import cut_short
 from ...session.origins.provenance import input_hashes
 from ...session.origins.references import resolve
 from ...session.session import Result
-from ...session.settings.configuration import ENVIRONMENT, Asked, configure
+from ...session.settings.configuration import ENVIRONMENT, MACHINERY, Asked, configure
 from ..evaluation import run_eval
-from .pairing import Side, counts_successes, holm, pair_up, success_mismatch
+from .pairing import Pair, Side, by_slice, counts_successes, figures, narrowed, pair_up, success_mismatch
+
+OBJECTS = ("reward.functions", "env.name", "env.tools", "env.agent")
+"""The settings that may name a Python object."""
 
 
 def compare(
-    first: str, *others: str, metric: str = "reward", force: bool = False, on_progress: OnProgress | None = None
+    refs: Sequence[str], metric: str, force: bool, on_progress: OnProgress | None, asked: Asked | None = None
 ) -> Result:
-    """Compare each of `others` with `first`. A training run alone is its start against its final test."""
-    check_may_start()  # It may have to evaluate.
+    """Compare each of the other `refs` with the first. With `asked`, they all play under those settings."""
+    first, *others = refs
     with open_home() as home:
-        pairs = (_sides(home, first, b, on_progress) for b in others) if others else [_start_and_end(home, first)]
+        if asked:
+            pairs: Iterable[tuple[Side, Side]] = _played_as_asked(home, refs, asked, on_progress)
+        else:
+            pairs = (_sides(home, first, b, on_progress) for b in others) if others else [_start_and_end(home, first)]
         results = holm([_compared(home, a, b, metric, force, len(others) or 1) for a, b in pairs])
-    results = [result if result["verdict"] == "unclear" else result | {"tasks_needed": None} for result in results]
+    for result in (part for whole in results for part in (whole, *whole.get("by_source", {}).values())):
+        if result["verdict"] != "unclear":
+            result["tasks_needed"] = None
     return results[0] if len(results) == 1 else {"comparisons": results}
+
+
+def _played_as_asked(
+    home: Home, refs: Sequence[str], asked: Asked, on_progress: OnProgress | None
+) -> list[tuple[Side, Side]]:
+    """The first plays as `eval` would, and the others as it did. A checkpoint alone is set against its run's start."""
+    given = flatten(asked.settings)
+    if weights := within(given, "model.adapter", "rollout.policy"):
+        raise UsageError(f"{min(weights)} would play on every side. Name what to compare as A and B, and leave it out.")
+    named = [resolve(home, ref) for ref in refs]  # So that none is refused after another has played.
+    if len(refs) == 1:
+        if not (named[0].run and named[0].step and named[0].run.kind in TRAINING_KINDS):
+            raise UsageError(
+                f"{refs[0]} is no training run's result. Name another: grpoctl compare OTHER {refs[0]} ..."
+            )
+        refs = [f"{named[0].run.name}@0", *refs]
+    a = _evaluated(home, refs[0], replace(asked, settings=given | {"model.adapter": refs[0]}), None, on_progress)
+    alike = _same_conditions(a) | within(flatten(a.run.given_settings), *MACHINERY, "model.device")
+    alike |= within(given, "model")
+    return [(a, _evaluated(home, ref, _asking(alike, ref), a, on_progress)) for ref in refs[1:]]
 
 
 def _start_and_end(home: Home, name: str) -> tuple[Side, Side]:
@@ -90,24 +120,39 @@ def _standing_for(home: Home, run: Run) -> list[Episode]:
 def _sides(home: Home, first: str, second: str, on_progress: OnProgress | None) -> tuple[Side, Side]:
     a, b = _stored(home, first), _stored(home, second)
     if a and b and a.run.kind in TRAINING_KINDS and b.run.kind not in TRAINING_KINDS:
-        a = a if set(b.task_ids) <= set(a.task_ids) else None
+        a = a if _covers(a, b) else None
     elif a and b and b.run.kind in TRAINING_KINDS:
-        b = b if set(a.task_ids) <= set(b.task_ids) else None
-    a = a or _evaluated(home, first, b, on_progress)
-    return a, b or _evaluated(home, second, a, on_progress)
+        b = b if _covers(b, a) else None
+    a = a or _played_like(home, first, b, on_progress)
+    return a, b or _played_like(home, second, a, on_progress)
 
 
-def _evaluated(home: Home, ref: str, like: Side | None, on_progress: OnProgress | None) -> Side:
-    """Have the weights play the tasks of `like` under its settings, as an evaluation that later comparisons reuse."""
+def _covers(side: Side, other: Side) -> bool:
+    return set(other.task_ids) <= set(narrowed(side, other).task_ids)
+
+
+def _played_like(home: Home, ref: str, like: Side | None, on_progress: OnProgress | None) -> Side:
+    """Have the weights play the tasks of `like` under its settings, or else those of their own run."""
     layer = _same_conditions(like) if like else {}
-    asked = Asked(layer | {"model.adapter": ref}, config="", whole_environment=bool(like))
-    if any(PREFIX in str(layer.get(key)) for key in ("reward.functions", "env.name", "env.tools", "env.agent")):
+    if any(PREFIX in str(value) for key, value in layer.items() if plain_key(key) in OBJECTS):
         raise UsageError(
             f"{ref} has not played these tasks, and they need what was given as a Python object. "
             f"Give it to grpoctl.evaluate({ref!r}, ...), and compare that run."
         )
+    return _evaluated(home, ref, _asking(layer, ref), like, on_progress)
+
+
+def _asking(layer: Layer, ref: str) -> Asked:
+    return Asked(layer | {"model.adapter": ref}, config="", whole_environment=bool(layer))
+
+
+def _evaluated(home: Home, ref: str, asked: Asked, like: Side | None, on_progress: OnProgress | None) -> Side:
+    """Play an evaluation that later comparisons reuse."""
     settings, start = configure(home, "eval", asked)
     stored, _ = hidden(settings.model_dump())
+    name, _, step = (start.exact or "").partition("@")
+    if origin := find_run(home, name):  # A name can change.
+        stored["model"]["adapter"] = f"{origin.owner}@{step}"
     purpose = content_id(stored, input_hashes(settings, start), like and like.run.provenance["hashes"])
     earlier = next((run for run in all_runs(home) if run.provenance.get("purpose") == purpose), None)
     if earlier is None or earlier.status != "done":
@@ -126,8 +171,8 @@ def _same_conditions(side: Side) -> Layer:
     if side.run.played_as == "collect":
         layer["eval.temperature"] = settings.rollout.temperature
         layer |= {"eval.num_generations": settings.rollout.num_generations, "eval.passes": 1}
-    picks = {"rollout.split": side.split, "rollout.task_ids": side.task_ids, "rollout.seeds": None}
-    return layer | picks | {"rollout.policy": None}
+    layer |= dict.fromkeys(everywhere(layer, "rollout.seeds", "rollout.policy"))
+    return layer | {"rollout.split": side.split, "rollout.task_ids": side.task_ids}
 
 
 def _compared(home: Home, a: Side, b: Side, metric: str, force: bool, comparisons: int) -> Result:
@@ -138,24 +183,44 @@ def _compared(home: Home, a: Side, b: Side, metric: str, force: bool, comparison
         raise UsageError(
             f"{a.label} and {b.label} were not played alike: {pair.mismatch}.\nTo compare anyway, pass --force."
         )
+    if source := pair.a.source or pair.b.source:
+        log.info(f"Of the mixture, only its source {source} is compared.")
+    return _about(home, pair, metric, force, comparisons)
+
+
+def _about(home: Home, pair: Pair, metric: str, force: bool, comparisons: int) -> Result:
+    """All that is said of a pair. Each source of a mixture has the same, with a plot of its own."""
+    a, b, among = pair.a, pair.b, comparisons * len(pair.by_source)
+    sources = {name: _about(home, part, metric, force, among) for name, part in pair.by_source.items()}
     if (rules := success_mismatch(a, b)) and not counts_successes(metric):
-        log.warning(f"The success rates of {a.label} and {b.label} do not compare: {rules}.")
-    image = comparison(a.label, b.label, metric, *pair.means, (a.episodes, b.episodes))
-    plot = store_drawn(home, b.run.name, f"compare-{content_id(a.label, a.run.name, b.label, metric)[:8]}.png", image)
+        log.warning(about_source(b.source, f"The success rates of {a.label} and {b.label} do not compare: {rules}."))
+    means = (
+        weighted({name: part.means for name, part in pair.by_source.items()}, b.run.weights) if sources else pair.means
+    )
     return {
-        **pair.difference,
+        **(pair.difference or {}),
+        **({"by_source": sources} if sources else {}),
         "metric": metric,
-        "tasks_needed": tasks_needed(*pair.means, ALPHA / comparisons),
-        "pass_at_k": [] if rules and not force else _pass_at_k(a, b),
+        "tasks_needed": tasks_needed(*means, ALPHA / comparisons),
+        "pass_at_k": [] if sources or (rules and not force) else _pass_at_k(a, b),
         "a": _described(a, pair.shared),
         "b": _described(b, pair.shared),
-        **_by_slice(a, *pair.means),
+        **by_slice(pair),
         "unshared_tasks": pair.unshared_tasks,
         "seen_in_training": sorted(pair.seen_in_training),
         "differences": pair.mismatch or None,
         "same_policy": pair.same_policy,
-        "plot": str(plot),
+        "plot": None if sources else str(_plot(home, pair, metric)),
     }
+
+
+def _plot(home: Home, pair: Pair, metric: str) -> Path:
+    """That of one source among several has no verdict, which would be uncorrected."""
+    a, b = pair.a, pair.b
+    title, alone = about_source(b.source, metric), not (a.source and b.source)
+    image = comparison(a.label, b.label, title, *pair.means, (a.episodes, b.episodes), verdict=alone)
+    name = content_id(a.label, a.run.name, b.label, title)[:8]
+    return store_drawn(home, b.run.name, f"compare-{name}.png", image)
 
 
 def _pass_at_k(a: Side, b: Side) -> list[Result]:
@@ -170,18 +235,7 @@ def _pass_at_k(a: Side, b: Side) -> list[Result]:
     return rows
 
 
-def _by_slice(side: Side, a: dict[str, float], b: dict[str, float]) -> Result:
-    """The difference in each scenario and level, with p-values corrected for the number of those."""
-    shared = {e.task.id: e.task for e in side.episodes if e.task.id in a and e.task.id in b}
-    result = {}
-    for key, named in slices(shared.values()).items():
-        pairs = [[{task: means[task] for task in ids} for means in (a, b)] for ids in named.values()]
-        rows = [asdict(paired(x, y)) | {"mean_a": fmean(x.values()), "mean_b": fmean(y.values())} for x, y in pairs]
-        result[key] = dict(zip(named, holm(rows), strict=True))
-    return result
-
-
 def _described(side: Side, shared: set[str]) -> Result:
     """A side's figures on the shared tasks, but with all its errors: they may be why a task is not shared."""
     episodes = [episode for episode in side.episodes if episode.task.id in shared or episode.outcome == "error"]
-    return {"label": side.label, "run": side.run.name, **asdict(summarise(episodes))}
+    return {"label": side.label, "run": side.run.name, **figures(replace(side, episodes=episodes))}

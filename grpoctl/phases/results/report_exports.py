@@ -1,18 +1,17 @@
 """The report's figures and the runs' episodes, for other programs."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any, TextIO
 
+from ...core.mixture import metrics_of
 from ...registry.episodes import EpisodeStore
 from ...registry.home import Home
 from ...registry.metrics import read_metrics
-from ...registry.runs import Run, lineage
+from ...registry.runs import TRAINING_KINDS, Run, lineage
 from ...registry.scans import episode_rows
 from ...reporting.sheets import strict_json, write_csv
-from ...reporting.statistics import summarise
 from ..inspection.diagnosing import findings
-from .pairing import Pair, Side
+from .pairing import Pair, Side, figures
 from .report_results import caveats
 
 Row = dict[str, Any]
@@ -21,12 +20,13 @@ ABOUT = ("kind", "status", "env", "model", "parent")
 FIGURES = ("label", "step", "split", "episodes", "tasks", "scored", "errors", "mean_reward", "ci_low", "ci_high")
 MORE_FIGURES = ("success_rate", "success_low", "success_high", "mean_tokens")
 UNSCORED = ("unscored", "success_rate_all")
+MIXED = ("source", "weight", "worse_sources")
 AGAINST = {"baseline": "a", "delta": "delta", "delta_low": "ci_low", "delta_high": "ci_high"} | {
     key: key for key in ("p_value", "verdict", "gained", "lost")
 }
 EPISODE_COLUMNS = (
     *("run", "step", "split", "task_id", "scenario", "difficulty", "group", "sample", "teacher", "outcome", "reward"),
-    *("success", "parts", "error", "seconds", "reply_tokens", "prompt", "reply"),
+    *("success", "parts", "error", "seconds", "reply_tokens", "prompt", "reply", "source"),
 )
 
 
@@ -50,7 +50,8 @@ def write_summary(file: TextIO, suffix: str, home: Home, runs: Sequence[Run], su
     else:
         rows = list(_summary_rows(summary))
         parts = sorted({column for row in rows for column in row if column.startswith("reward/")})
-        write_csv(file, ["run", *ABOUT, *FIGURES, *MORE_FIGURES, *AGAINST, "findings", *UNSCORED, *parts], rows)
+        mixed = MIXED if any(run.weights for run in runs) else ()
+        write_csv(file, ["run", *ABOUT, *FIGURES, *MORE_FIGURES, *AGAINST, "findings", *UNSCORED, *parts, *mixed], rows)
 
 
 def write_episodes(file: TextIO, suffix: str, home: Home, runs: Sequence[Run]) -> None:
@@ -66,25 +67,40 @@ def _run(home: Home, run: Run, results: Sequence[Side]) -> Row:
         **{key: getattr(run, key) for key in ("name", *ABOUT, "created_at", "error")},
         "lineage": [ancestor.name for ancestor in lineage(home, run)],
         "stored_episodes": EpisodeStore(home, run.name).count(),
-        "results": [_figures(side) for side in results],
+        "results": [_figures(home, side) for side in results],
         "findings": findings(home, run),
     }
 
 
-def _figures(side: Side) -> Row:
+def _figures(home: Home, side: Side) -> Row:
+    """These episodes were read without their tokens, so their lengths come from the metrics."""
+    found, metrics = figures(side), read_metrics(home, side.run.name, side.step)
+    name = f"{side.split}/reply_tokens" if side.run.played_as in TRAINING_KINDS else "reply_tokens"
+    for source, own in found.get("by_source", {}).items():
+        own["mean_tokens"] = dict(metrics_of(metrics, source).get(name, ())).get(side.step)
     place = {"label": side.label, "step": side.step, "split": side.split}
-    return {**place, **asdict(summarise(side.episodes)), "mean_tokens": side.mean_tokens, "caveat": side.caveat}
+    return {**place, **found, "mean_tokens": side.mean_tokens, "caveat": side.caveat}
 
 
 def _summary_rows(summary: Row) -> Iterator[Row]:
-    """A row for each result, with the first comparison in which it is B. A run without results still has one."""
+    """A row for each result and each of its sources, with the first comparison in which it is B.
+
+    A run without results still has one.
+    """
     for run in summary["runs"]:
-        about = {**run, "run": run["name"], "findings": "; ".join(finding["name"] for finding in run["findings"])}
-        for figures in run["results"] or [{}]:
-            label = figures.get("label")
-            against: Row = next((row for row in summary["comparisons"] if row["b"] == label), {})
-            parts = {f"reward/{name}": mean for name, mean in figures.get("parts", {}).items()}
-            yield about | figures | parts | {column: against.get(key) for column, key in AGAINST.items()}
+        for result in run["results"] or [{}]:
+            against: Row = next((row for row in summary["comparisons"] if row["b"] == result.get("label")), {})
+            yield _summary_row(run, result, against) | {"worse_sources": "; ".join(against.get("worse_sources", ()))}
+            for name, own in result.get("by_source", {}).items():
+                change = against.get("by_source", {}).get(name)
+                yield _summary_row(run, result | own | {"source": name}, change | {"a": against["a"]} if change else {})
+
+
+def _summary_row(run: Row, result: Row, against: Row) -> Row:
+    found = (finding["name"] for finding in run["findings"] if result.get("source") in (None, finding["source"]))
+    parts = {f"reward/{name}": mean for name, mean in result.get("parts", {}).items()}
+    about = {**run, "run": run["name"], "findings": "; ".join(dict.fromkeys(found))}
+    return about | result | parts | {column: against.get(key) for column, key in AGAINST.items()}
 
 
 def _with_texts(row: Mapping[str, Any]) -> Row:

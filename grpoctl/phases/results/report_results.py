@@ -7,8 +7,9 @@ from ...registry.home import Home
 from ...registry.metrics import read_metrics
 from ...registry.runs import TRAINING_KINDS, Run, all_runs
 from ...registry.scans import bare_episodes
+from ...reporting.verdicts import holm, without_verdicts
 from ...session.origins.conditions import cut_short
-from .pairing import Pair, Side, holm, mismatch, pair_up
+from .pairing import Pair, Side, mismatch, narrowed, pair_up
 
 
 def results_of(home: Home, run: Run) -> list[Side]:
@@ -43,7 +44,8 @@ def pairs_of(home: Home, results: Sequence[Sequence[Side]]) -> list[Pair]:
 
 def _matched(home: Home, a: Side, b: Side) -> tuple[Side, Side]:
     """The sides to pair. Where a training run's own test will not do, `compare` may have left an evaluation."""
-    if _graded(b) >= _graded(a) and not mismatch(a, b):
+    x, y = narrowed(a, b), narrowed(b, a)
+    if _graded(y) >= _graded(x) and not mismatch(x, y):
         return a, b
     options = [(a, other) for other in _replayed(home, b)] + [(other, b) for other in _replayed(home, a)]
     return next(((x, y) for x, y in options if _graded(x) == _graded(y) and not mismatch(x, y)), (a, b))
@@ -71,7 +73,9 @@ def _pair(home: Home, a: Side, b: Side) -> Pair:
     """Pair two sides, with no verdict where one would not be fair."""
     pair = pair_up(home, a, b)
     if pair.difference and (a.caveat or b.caveat or pair.mismatch):
-        return replace(pair, difference=pair.difference | {"verdict": None})
+        change = without_verdicts(pair.difference)
+        sources = {name: replace(part, difference=change["by_source"][name]) for name, part in pair.by_source.items()}
+        return replace(pair, difference=change, by_source=sources)
     return pair
 
 
@@ -88,6 +92,8 @@ def caveats(pair: Pair) -> Iterator[str]:
     for side in sides:
         if side.run.kind == "eval" and side.label != side.run.name:
             yield f"{side.label} played these tasks in {side.run.name}."
+    if source := a.source or b.source:
+        yield f"Of the mixture, only its source {source} is compared."
     if pair.same_policy:
         yield "They are the same policy, compared with itself."
     if pair.unshared_tasks:
