@@ -31,7 +31,8 @@ def deliver(work: Callable[[], T], as_json: bool, show: Callable[[T], None]) -> 
     except (RunError, OSError, sqlite3.Error) as error:
         _fail(f"Failed: {error}", error, 1, as_json)
     except KeyboardInterrupt as error:
-        _fail("Interrupted. Every finished episode is stored.", error, 130, as_json)
+        in_a_run = hasattr(error, "__notes__")  # A run adds how to resume it.
+        _fail("Interrupted. Every finished episode is stored." if in_a_run else "Interrupted.", error, 130, as_json)
     except Exception as error:
         say(scrubbed_error("".join(traceback.format_exception(error))))
         _fail(f"Failed: {error!r}", error, 1, as_json)

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -48,3 +49,12 @@ def test_the_demo_ends_with_a_table_and_a_plot_and_ignores_a_local_config(cli, t
     result = cli("demo", "--model", tiny_model, "--steps", 1, *small)
     assert all(part in result.stdout for part in ("held-out test", "success", "Verdict: unclear", "reward.png"))
     assert all(part in result.stderr for part in ("reward 0.000", "signal 0/4", "tokens/s", "left", "learnt nothing"))
+
+
+@pytest.mark.parametrize(
+    ("command", "work"),
+    [("doctor --self-test", "phases.upkeep.self_test.runner.self_test"), ("serve", "api.serving.choose")],
+)
+def test_an_interruption_outside_a_run_says_nothing_of_episodes_or_resuming(cli, monkeypatch, command, work):
+    monkeypatch.setattr(f"grpoctl.{work}", Mock(side_effect=KeyboardInterrupt))
+    assert cli(*command.split(), status=130).stderr == "Interrupted.\n"

@@ -177,7 +177,8 @@ def test_a_live_run_refuses_a_second_resume_and_a_stopped_one_shows_as_interrupt
         message = process.stderr.read()
     if how != signal.SIGKILL:
         assert process.returncode == 130
-        assert "grpoctl resume run1" in message and "Traceback" not in message
+        assert "episode is stored" in message and "grpoctl resume run1" in message
+        assert "Traceback" not in message
     assert cli.json("sql", "SELECT status, (SELECT count(*) FROM episodes) n FROM runs") == [
         {"status": "interrupted", "n": 16}
     ]
