@@ -60,6 +60,8 @@ def _print_compare(results: dict[str, Any]) -> None:
             line(f"{seen} of the {sum(part['tasks'] for part in parts)} tasks were seen in training.", "yellow")
         if result["unshared_tasks"]:
             line(f"{result['unshared_tasks']} tasks are left out, as they were not scored on both sides.", "yellow")
+        if unshared := result.get("unshared_sources"):
+            line(f"These sources are left out altogether: {', '.join(unshared)}.", "yellow")
         if result["differences"]:
             line(f"They were not played alike: {result['differences']}.", "yellow")
         for part in parts:

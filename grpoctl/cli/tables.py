@@ -10,7 +10,7 @@ from rich.table import Table
 
 from ..core.figures import interval, number
 from ..display.console import line, out, plain
-from ..reporting.verdicts import headline
+from ..reporting.verdicts import errors_left_out, headline
 
 VERDICT_STYLES = {"better": "bold green", "worse": "bold red", "unclear": "bold yellow"}
 WHOLE = "All sources: means by weight, counts in all"
@@ -116,6 +116,8 @@ def print_difference(difference: Mapping[str, Any], metric: str = "reward", *sid
         metric = f"the weighted mean of {metric}"
     counts = f"{difference['tasks']} tasks: {difference['gained']} gained, {difference['lost']} lost"
     line(f"Change in {metric} {_change(difference)}, p = {difference['p_value']:.2g} ({counts})")
+    if any(errors := [side["errors"] for side in sides]):
+        line(errors_left_out(*errors), "yellow")
     if unscored := sum(side.get("unscored", 0) for side in sides):
         line(f"In that change, {unscored} unscored episodes count as failures, with the lowest score.", "yellow")
     style = VERDICT_STYLES["worse" if difference.get("worse_sources") else difference["verdict"]]

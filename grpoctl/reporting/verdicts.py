@@ -80,6 +80,11 @@ def headline(change: Mapping[str, Any]) -> str:
     )
 
 
+def errors_left_out(before: int, after: int) -> str:
+    """An error is no score, yet a policy can cause one, and would then be flattered."""
+    return f"Episodes that ended in an error are left out of the change: {before} before, and {after} after."
+
+
 def _adjust(change: Change, p_value: float) -> None:
     change |= {"p_value": min(1.0, p_value), "verdict": change["verdict"] if p_value < ALPHA else "unclear"}
 

@@ -207,3 +207,14 @@ def test_a_report_warns_of_tasks_seen_in_training_as_compare_does(home, keys):
     assert grpoctl.compare("base", "tuned")["seen_in_training"] == ["task0", "task1"]
     (reported,) = grpoctl.report("base", "tuned", summary_out="summary.json")["comparisons"]
     assert "2 of the 5 tasks were seen in training." in reported["caveats"]
+
+
+def test_errors_are_counted_beside_the_verdict_even_where_their_task_has_a_score(cli):
+    failed = {"outcome": "error", "error": "Boom"}
+    store_run("a", [episode(task, 0.0) for task in range(8)], "eval")
+    played = [episode(task, 1.0) for task in range(7)]
+    store_run("b", [*played, episode(7, None, **failed), episode(0, None, sample=1, **failed)], "eval")
+    errors = "Episodes that ended in an error are left out of the change: 0 before, and 2 after."
+    said = cli("compare", "a", "b").stdout
+    assert f"{errors}\nVerdict: better" in said and "1 tasks are left out" in said
+    assert errors in grpoctl.report("a", "b", summary_out="summary.json")["comparisons"][0]["caveats"]

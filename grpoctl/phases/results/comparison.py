@@ -199,12 +199,12 @@ def _about(home: Home, pair: Pair, metric: str, force: bool, comparisons: int) -
     )
     return {
         **(pair.difference or {}),
-        **({"by_source": sources} if sources else {}),
+        **({"by_source": sources, "unshared_sources": pair.unshared_sources} if sources else {}),
         "metric": metric,
         "tasks_needed": tasks_needed(*means, ALPHA / comparisons),
         "pass_at_k": [] if sources or (rules and not force) else _pass_at_k(a, b),
-        "a": _described(a, pair.shared),
-        "b": _described(b, pair.shared),
+        "a": _described(a, pair),
+        "b": _described(b, pair),
         **by_slice(pair),
         "unshared_tasks": pair.unshared_tasks,
         "seen_in_training": sorted(pair.seen_in_training),
@@ -235,7 +235,8 @@ def _pass_at_k(a: Side, b: Side) -> list[Result]:
     return rows
 
 
-def _described(side: Side, shared: set[str]) -> Result:
+def _described(side: Side, pair: Pair) -> Result:
     """A side's figures on the shared tasks, but with all its errors: they may be why a task is not shared."""
-    episodes = [episode for episode in side.episodes if episode.task.id in shared or episode.outcome == "error"]
-    return {"label": side.label, "run": side.run.name, **figures(replace(side, episodes=episodes))}
+    episodes = [e for e in side.episodes if e.task.id in pair.shared or e.outcome == "error"]
+    weights = side.run.weights | pair.b.run.weights
+    return {"label": side.label, "run": side.run.name, **figures(replace(side, episodes=episodes), weights)}

@@ -1,5 +1,6 @@
 """Pairing two policies' episodes by task, for both `compare` and `report`."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -72,6 +73,11 @@ class Pair:
     seen_in_training: frozenset[str] = frozenset()
     same_policy: bool = False
     by_source: dict[str, "Pair"] = field(default_factory=dict)
+
+    @property
+    def unshared_sources(self) -> list[str]:
+        """The sources of two mixtures that have no part in `difference`."""
+        return [name for name in self.a.run.weights | self.b.run.weights if name not in self.by_source]
 
 
 def pair_up(home: Home, a: Side, b: Side, metric: str = "reward") -> Pair:
@@ -181,10 +187,10 @@ def by_slice(pair: Pair) -> dict[str, Any]:
     return result
 
 
-def figures(side: Side) -> Figures:
-    """A side's summary. That of a mixture has weighted means, and each source's summary `by_source`."""
+def figures(side: Side, weights: Mapping[str, float] | None = None) -> Figures:
+    """A side's summary. A mixture's has each source's `by_source`, and means by `weights`, or else by its own."""
     parts: dict[Name, Figures] = {name: asdict(summarise(source.episodes)) for name, source in side.by_source.items()}
-    return combined(parts, side.run.weights) if parts else asdict(summarise(side.episodes))
+    return combined(parts, weights or side.run.weights) if parts else asdict(summarise(side.episodes))
 
 
 def _seen_in_training(home: Home, side: Side) -> set[str]:

@@ -7,7 +7,7 @@ from ...registry.home import Home
 from ...registry.metrics import read_metrics
 from ...registry.runs import TRAINING_KINDS, Run, all_runs
 from ...registry.scans import bare_episodes
-from ...reporting.verdicts import holm, without_verdicts
+from ...reporting.verdicts import errors_left_out, holm, without_verdicts
 from ...session.origins.conditions import cut_short
 from .pairing import Pair, Side, mismatch, narrowed, pair_up
 
@@ -98,6 +98,10 @@ def caveats(pair: Pair) -> Iterator[str]:
         yield "They are the same policy, compared with itself."
     if pair.unshared_tasks:
         yield f"{pair.unshared_tasks} tasks are left out, as they were not scored on both sides."
+    if pair.unshared_sources:
+        yield f"These sources are left out altogether: {', '.join(pair.unshared_sources)}."
+    if any(errors := [sum(episode.outcome == "error" for episode in side.episodes) for side in sides]):
+        yield errors_left_out(*errors)
     if unscored := sum(e.unscored for e in (*a.episodes, *b.episodes) if e.task.id in pair.shared):
         yield f"{unscored} unscored episodes count as failures, with the lowest score."
     if pair.seen_in_training:
