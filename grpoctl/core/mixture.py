@@ -15,6 +15,13 @@ T = TypeVar("T")
 
 Name = str | None
 
+RUN_WIDE = (
+    *("rollout.policy", "rollout.split", "rollout.max_context", "reward.shuffle", "teacher.weight"),
+    *("rollout.temperature", "rollout.top_p", "rollout.top_k", "rollout.min_p"),
+    *("eval.eval_steps", "eval.temperature", "eval.num_generations", "eval.passes"),
+)
+"""The settings in a source's sections that are the same for all sources."""
+
 
 def sources_of(settings: "Settings") -> dict[Name, "Settings"]:
     """The settings that each source would have in a run of its own."""

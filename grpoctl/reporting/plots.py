@@ -2,9 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
+from ..core.mixture import metrics_of
 from . import drawing
 from .drawing import BLUE, COLOURS, FEW, GREEN, ORANGE
 
@@ -27,6 +29,18 @@ PANELS = {
     "learning_rate": "Learning rate",
     "step_scale": "Share of the update kept",
 }
+
+
+def curves(run: str, metrics: Metrics, sources: Iterable[str] = ()) -> dict[str, Callable[[], bytes]]:
+    """What draws each of a training run's plots, by file name. Each source of a mixture has its own too."""
+    files: dict[str, Callable[[], bytes]] = {}
+    for source in (None, *sources):
+        title, ending = (f"{run}: {source}", f"-{source}.png") if source else (run, ".png")
+        own = metrics_of(metrics, source)
+        files[f"reward{ending}"] = partial(reward_curve, title, own)
+        if not source or "groups" in own:
+            files[f"training{ending}"] = partial(training_panels, title, own)
+    return files
 
 
 def reward_curve(title: str, metrics: Metrics) -> bytes:

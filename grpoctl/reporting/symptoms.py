@@ -1,13 +1,13 @@
 """What a diagnosis looks at: a run's metrics at its start, middle and end, and a sample of its episodes."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 from ..core.episode import Episode
-from ..core.settings import SOURCE_SECTIONS
+from ..core.mixture import RUN_WIDE
 
 WINDOW = 10
 TREND_STEPS = 6
@@ -34,7 +34,8 @@ class Symptoms:
     """A run's metrics and a sample of its episodes. `steps` are the GRPO steps taken.
 
     `early` and `recent` are from their first and last window. Without steps, `recent` is from the last pass.
-    `checkpoints` are the steps of those that are still stored. With `source`, all is of that one of a mixture.
+    `checkpoints` are the steps of those that are still stored. With `source`, all is of that one of a mixture,
+    which has the settings of `own_sections` to itself.
     """
 
     kind: str
@@ -47,10 +48,11 @@ class Symptoms:
     checkpoints: Sequence[int] = ()
     name: str = "RUN"
     source: str | None = None
+    own_sections: Container[str] = ()
 
     def key(self, setting: str) -> str:
         """A setting as `--set` takes it."""
-        own = self.source and setting.partition(".")[0] in SOURCE_SECTIONS
+        own = setting.partition(".")[0] in self.own_sections and setting not in RUN_WIDE
         return f"mix.{self.source}.{setting}" if own else setting
 
     def setting(self, key: str) -> Any:

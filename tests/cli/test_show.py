@@ -158,4 +158,5 @@ def test_follow_ends_when_the_run_is_killed(cli, write, monkeypatch):
 def test_the_diagnosis_is_printed_with_its_evidence_and_cure(cli, numbers):
     cli(*numbers, "--policy", "noop", "--num-generations", 8)
     findings, shown = cli.json("show", "run1")["findings"], cli("show", "run1").stdout
-    assert findings and all(plain(text).plain in shown for finding in findings for text in finding.values())
+    texts = [finding[key] for finding in findings for key in ("name", "evidence", "cure")]
+    assert texts and all(plain(text).plain in shown for text in texts)

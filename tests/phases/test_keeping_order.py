@@ -206,18 +206,8 @@ def weights(home, run, step):
 def test_a_renamed_family_goes_on_as_if_it_had_kept_its_names(cli, home, letters):
     cli("collect", *letters, "--num-generations", 3, "--set", "rollout.max_tasks=6", "--name", "played")
     cli("train", "--from-run", "played", *SMALL, "--name", "first")
-    cli(
-        "train",
-        "--adapter",
-        "first",
-        "--distill-from",
-        "first@1",
-        "--set",
-        "distill.weight=0.5",
-        *SMALL,
-        "--name",
-        "kid",
-    )
+    distilled = ["--distill-from", "first@1", "--set", "distill.weight=0.5"]
+    cli("train", "--adapter", "first", *distilled, *SMALL, "--name", "kid")
     cli("train", *letters, "--curriculum", "history", *SMALL, "--name", "steered")
     cli("rescore", "first", "--name", "regraded")
     compared = cli.json("compare", "first@1", "first", "--force")

@@ -34,18 +34,8 @@ MIX = """
     rollout.system = "Shout."
     judge.rubric = "A private rubric."
 """
-TRAINING = [
-    "--steps",
-    6,
-    "--learning-rate",
-    0.03,
-    "--max-new-tokens",
-    4,
-    "--holdout",
-    0.2,
-    "--set",
-    "train.guard=false",
-]
+TRAINING = ["--steps", 6, "--learning-rate", 0.03, "--max-new-tokens", 4, "--holdout", 0.2]
+TRAINING += ["--set", "train.guard=false"]
 
 
 @pytest.fixture
@@ -75,7 +65,7 @@ def test_a_loss_on_a_source_that_is_only_watched_is_named_everywhere(cli, home, 
         before, after = (mean(rewards("run1", at, f"source = '{name}'")) for at in (0, step))
         assert own["delta"] == pytest.approx(after - before)
     assert change["delta"] == pytest.approx(change["by_source"]["lower"]["delta"])
-    assert [Path(plot).name for plot in result["plots"]][2:] == ["reward-lower.png", "reward-other.png"]
+    assert [Path(plot).stem for plot in result["plots"]][2:] == ["reward-lower", "training-lower", "reward-other"]
     assert b"source/other/test/reward" in next(home.glob("runs/run1/tensorboard/*")).read_bytes()
     assert "(worse on" in cli("runs").stdout and cli.json("runs")[0]["worse_sources"] == ["other"]
     shown = cli("show", "run1", "--source", "other").stdout
@@ -113,12 +103,8 @@ def test_compare_plays_the_start_and_the_result_elsewhere_once(cli, files, tiny_
     cli("train", "--model", tiny_model, "--data", "lower.jsonl", "--reward", "rewards.py:lower", *TRAINING)
     elsewhere = ["--data", "other.jsonl", "--reward", "rewards.py:other"]
     result = cli.json("compare", "run1", *elsewhere)
-    assert (result["a"]["label"], result["b"]["label"], result["tasks"], result["verdict"]) == (
-        "run1@0",
-        "run1",
-        20,
-        "worse",
-    )
+    assert [result[side]["label"] for side in "ab"] == ["run1@0", "run1"]
+    assert (result["tasks"], result["verdict"]) == (20, "worse")
     assert result["mean_b"] == pytest.approx(cli.json("eval", "run1", *elsewhere)["mean_reward"])
     runs = cli.json("runs")
     assert grpoctl.compare("run1", data="other.jsonl", reward="rewards.py:other") == result and cli.json("runs") == runs
@@ -152,13 +138,14 @@ def test_mixtures_are_paired_by_source_and_a_plain_run_with_its_like(cli):
     result = cli.json("compare", "a", "b")
     assert result["delta"] == pytest.approx(0.75 * 0.9 - 0.25 * 0.7) and result["unshared_tasks"] == 10
     assert result["by_source"]["maths"]["p_value"] == pytest.approx(2 * stats.binomtest(9, 9).pvalue)
-    assert "Verdict: better overall, but worse on code" in cli("compare", "a", "b").stdout
+    assert result["b"]["mean_reward"] - result["a"]["mean_reward"] == pytest.approx(result["delta"])
+    said = cli("compare", "a", "b").stdout
+    assert "Verdict: better overall, but worse on code" in said and "sources are left out altogether: gone." in said
     by_style = cli("compare", "a", "b", "--metric", "style", "--json")
     assert "Source maths: Left out" in by_style.stderr and json.loads(by_style.stdout)["delta"] == -0.5
     store_run("plain", passing(5), "eval", settings={"env.name": "code"})
-    assert [cli.json("compare", *pair)["delta"] for pair in (("plain", "b"), ("a", "plain"))] == pytest.approx(
-        [-0.2, -0.5]
-    )
+    assert cli.json("compare", "plain", "b")["delta"] == pytest.approx(-0.2)
+    assert cli.json("compare", "a", "plain")["delta"] == pytest.approx(-0.5)
     store_run("unrelated", passing(5), "eval", settings={"env.name": "chess"})
     assert "share no scored task" in cli("compare", "unrelated", "b", status=2).stderr
     mixture("c", {"maths": passing(0), "code": passing(0)}, settings={"mix.code.rollout.max_new_tokens": 9})
@@ -190,3 +177,5 @@ def test_a_healthy_source_hides_no_fault_of_another(cli):
     assert list(found) == [("source falling", "watched"), ("no signal", "stuck"), ("cut-off episodes", "stuck")]
     assert found["no signal", "stuck"]["evidence"].startswith("Source stuck: 0 of 8 groups")
     assert "mix.stuck.rollout.max_new_tokens (now 9)" in found["cut-off episodes", "stuck"]["cure"]
+    cure = found["no signal", "stuck"]["cure"]
+    assert "Raise rollout.temperature (now 1) or mix.stuck.rollout.num_generations" in cure

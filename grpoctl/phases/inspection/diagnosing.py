@@ -40,5 +40,5 @@ def _symptoms(home: Home, run: Run, metrics: dict[str, dict[int, float]], source
     elif not steps and (latest := last_pass(home, run.name)):
         recent = sample([latest[0]], latest[1])
     live, saved = run.status == "running", [stored.step or 0 for stored in stored_files(home, run.name, "checkpoint")]
-    settings = run.for_source(source).settings
-    return Symptoms(run.played_as, live, settings, metrics, steps, early, recent, saved, run.name, source)
+    settings, own = run.for_source(source).settings, run.settings["mix"][source] if source else ()
+    return Symptoms(run.played_as, live, settings, metrics, steps, early, recent, saved, run.name, source, own)

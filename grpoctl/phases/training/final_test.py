@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from ...core.mixture import metrics_of
 from ...core.task import Task
 from ...registry.checkpoints import shipped_checkpoint
 from ...registry.files import store_drawn
@@ -30,11 +29,9 @@ def final_test(run_log: RunLog, weights: Weights, rollouts: Rollouts, tasks: Seq
         if rollouts.successes.withdrawn:  # Perhaps only since the start was tested.
             result["start"] |= figures_of(tasks, episodes.by_task("test", 0), run_log.run.weights)
         result["difference"] = difference_on_test(episodes, shipped.step, run_log.run.weights)
-    metrics = read_metrics(home, name)
-    images = {"reward.png": plots.reward_curve(name, metrics), "training.png": plots.training_panels(name, metrics)}
-    for source in run_log.run.weights:
-        images[f"reward-{source}.png"] = plots.reward_curve(f"{name}: {source}", metrics_of(metrics, source))
-    result["plots"] = [store_drawn(home, name, *image).relative_to(home.path).as_posix() for image in images.items()]
+    curves = plots.curves(name, read_metrics(home, name), run_log.run.weights)
+    stored = [store_drawn(home, name, file, draw()) for file, draw in curves.items()]
+    result["plots"] = [path.relative_to(home.path).as_posix() for path in stored]
     update_run(home, name, result={"run": name, **result})
     return result
 

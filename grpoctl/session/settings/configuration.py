@@ -23,7 +23,7 @@ from ...core.layers import (
     within,
     without,
 )
-from ...core.mixture import naming, sources_of
+from ...core.mixture import RUN_WIDE, naming, sources_of
 from ...core.progress import log
 from ...core.settings import SOURCE_SECTIONS, Settings
 from ...core.source_entries import MIX
@@ -41,7 +41,7 @@ from ..origins.distill_source import settled_source
 from ..origins.references import Reference, resolve
 from .agents import with_agent
 from .device import default_dtype, device_for, unusable_gpu
-from .mixing import COLUMNS, RUN_WIDE, agreed, check_entries, shared_out, with_listed
+from .mixing import COLUMNS, agreed, check_entries, shared_out, with_listed
 from .remote import settled_judge
 from .sampling import settled_sampler
 

@@ -6,7 +6,7 @@ from typing import Any
 from ...core.env import Env
 from ...core.errors import UsageError, unknown
 from ...core.layers import Layer, flatten, of_source, source_names, within, without
-from ...core.mixture import naming
+from ...core.mixture import RUN_WIDE, naming
 from ...core.progress import log
 from ...core.settings import SOURCE_SECTIONS
 from ...core.source_entries import MIX, with_weight
@@ -14,11 +14,6 @@ from ...inputs.code.plugins import absolute, find_env, parse_reward
 from ...inputs.tools.loop import ToolLoop
 
 # One learner, one sampler and one schedule serve all sources.
-RUN_WIDE = (
-    *("rollout.policy", "rollout.split", "rollout.max_context", "reward.shuffle", "teacher.weight"),
-    *("rollout.temperature", "rollout.top_p", "rollout.top_k", "rollout.min_p"),
-    *("eval.eval_steps", "eval.temperature", "eval.num_generations", "eval.passes"),
-)
 AGENT_KEYS = ("env.agent", "env.agent_command", "env.agent_folder")
 GRADERS = ("reward.functions", "judge.model")
 COLUMNS = ("data.prompt", "data.answer", "data.continue_final_message")
