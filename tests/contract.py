@@ -35,6 +35,8 @@ COMMANDS = [
     "check --env extract --model model",
     "doctor --env extract --model model",
     "gc --dry-run",
+    "rename stopped halted",
+    "rm halted --yes",
 ]
 # Their keys are data, or are listed as settings.
 OPEN = {"parts", "outcomes", "settings", "provenance", "info", "by_scenario", "by_difficulty", "policies"}
