@@ -149,6 +149,7 @@ def test_what_cannot_score_is_refused_before_any_weights_load(cli, letters, othe
         (["nothing"], "Unknown run or folder"),
         ([other, "--set", "grpo.refill_rounds=1"], "acts through the reward"),
         ([other, "--curriculum", "adaptive"], "acts through the reward"),
+        ([other, "--curriculum", "history"], "acts through the reward"),
         ([other, "--set", "distill.weight=0.5", "--num-generations", 1], "distill.weight=1"),
     ]:
         assert wanted in " ".join(cli("train", *letters, "--distill-from", *words, status=2).output.split())
