@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .thinking import END_THINK, GEMMA, THINK, with_tags
+
 TEMPLATE_ARGS = "chat_template_kwargs"
 PROMPT_KEYS = ("tools", TEMPLATE_ARGS)
 """What concerns a whole prompt rides in the `extra` of its first message, so that it is stored with the episode."""
@@ -21,7 +23,6 @@ CALLS = "native_calls"
 QUOTED = "quoted"
 """True in the `extra` of an assistant message that an agent gave, and that was not sampled in this place."""
 
-THINK, END_THINK = "<think>", "</think>"
 # Fenced code and tool calls are matched only to be passed over: a tag in one is text.
 _TAGS = re.compile(r"</?think>|```.*?(?:```|\Z)|<(tool_call|function)[>=].*?(?:</\1>|\Z)", re.DOTALL)
 
@@ -92,13 +93,13 @@ def _thought_and_text(content: str) -> tuple[str, str]:
 
 
 def tagged(message: Message) -> str:
-    """The content, after the opening tag that the template wrote for it, if any."""
-    return THINK * bool(message.extra.get(IN_THOUGHT)) + message.content
+    """The content with its thinking in <think> tags, also where the template opened it or the model has other marks."""
+    return with_tags(message.content, bool(message.extra.get(IN_THOUGHT)))
 
 
 def opens_thought(prompt: str) -> bool:
     """Whether a rendered prompt leaves the reply inside a thinking block."""
-    return prompt.rstrip().endswith(THINK)
+    return prompt.rstrip().endswith((THINK, GEMMA.opening.rstrip()))
 
 
 def split_prefill(prompt: Sequence[Message]) -> tuple[Sequence[Message], str]:

@@ -3,17 +3,21 @@
 import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
 from ..core.errors import UsageError
-from ..core.messages import IN_THOUGHT, TEMPLATE_ARGS, THINK, Message, opens_thought, split_prefill, unmarked
+from ..core.messages import IN_THOUGHT, TEMPLATE_ARGS, Message, opens_thought, split_prefill, unmarked
+from ..core.progress import log
 from ..core.settings import RolloutSettings
+from ..core.thinking import END_THINK, OWN_MARKS, THINK
 from .samplers.sampler import StopStrings, cut_at
 from .template_arguments import TemplateArguments
-from .tools import ToolFormat, Tools, after_opening
+from .tools import ToolFormat, Tools, after_calls, after_opening, read_plain, without_calls, write_plain
 
 # Noncharacters, which stand in for text while it passes through the template.
 REPLY = "\ufdd0"
@@ -61,8 +65,11 @@ class Chat:
         # A base model's configuration often lacks the token with which its template ends a turn.
         special = [id_ for id_ in self._closing if id_ in self._special.values()]
         self.stop_ids = stop_ids.union(special[:1]) if stop_ids.isdisjoint(self._closing) else stop_ids
-        if settings.system:
-            self._check_system()
+        self._call_end = self._special.get(self._tools.call_end)
+        self.stop_ids |= {self._call_end} if self._call_end is not None else set()
+        self._marks = next(
+            (marks for marks in OWN_MARKS if marks.opening.strip() in str(tokenizer.chat_template)), None
+        )
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The ids that open a context and ask for a reply."""
@@ -91,8 +98,12 @@ class Chat:
         """Close the reply to `last`, if it did not close itself, show `messages`, and ask for the next reply."""
         shown, own = split_prefill(messages)
         arguments = last.arguments if last else self._settings.chat_template_kwargs
-        cue = self._cue(self._after_reply(shown, arguments), own, arguments, prefill)
         ending = self._ending(reply_ids)
+        answers_calls = ending == [self._call_end] and bool(shown) and shown[0].role == "tool"
+        text = self._after_calls(shown, arguments) if answers_calls else self._after_reply(shown, arguments)
+        cue = self._cue(text, own, arguments, prefill)
+        if ending in (self._closing, [self._call_end]) and cue.ids[:1] == self._between_turns:
+            ending = ending and self._between_turns  # The reply has ended, with the marker that a model writes.
         return replace(cue, ids=cue.ids[len(ending) :]) if cue.ids[: len(ending)] == ending else cue
 
     def reply(self, cue: Cue, reply_ids: Sequence[int]) -> Message:
@@ -127,20 +138,51 @@ class Chat:
             return self._tools.read(reply_ids, reply, tools, cue.arguments)
 
     def written(self, text: str, tools: bool) -> list[int]:
-        """The ids of a reply that is only text. With `tools`, its calls are spelled as this model writes them."""
-        if not tools:
+        """The ids of a reply that is only text. Its thinking, and with `tools` its calls, take this model's form."""
+        if not (tools or self._marks):
             return self.ids(text, add_special_tokens=False, split_special_tokens=True)
+        lead, said = self._in_own_marks(self._escape(text), tools)
         with self._lock:
-            text = self._tools.respelled(self._escape(text))
-        return self._encode(text)
+            said = self._tools.respelled(said) if tools else said
+        return self._encode(lead + said)
+
+    def end_of_calls(self, text: str) -> int | None:
+        """The token that ends a reply with calls in the plain format, if it has any and the model has one for that."""
+        return self._call_end if read_plain(text).extra["tool_calls"] else None
 
     def ids(self, text: str, **options: bool) -> list[int]:
         """The tokenizer's `encode`, at a cost that the context bounds."""
         return self._bounded(lambda part: self.tokenizer.encode(part, verbose=False, **options), text)
 
-    def _check_system(self) -> None:
-        if REPLY not in self._render([Message("system", REPLY), Message("user", "?")], self._arguments_of([])):
-            raise UsageError("The chat template leaves out system messages. Drop --system, or use --chat-template.")
+    def _in_own_marks(self, text: str, tools: bool) -> tuple[str, str]:
+        """What leads up to a reply's text or calls, and those."""
+        if (marks := self._marks) is None:
+            return "", text
+        thought, closed, said = text.partition(END_THINK) if Message("assistant", text).text != text else ("", "", text)
+        lead = thought.replace(THINK, marks.opening, 1) + marks.closing * bool(closed)
+        said = said.lstrip() if closed else said
+        if not (marks.reply and tools and self.end_of_calls(said)):
+            return lead + marks.reply * bool(closed or not thought), said
+        # A call of gpt-oss's has no text. Its template makes a thought of any.
+        calls = "".join(map(write_plain, read_plain(said).extra["tool_calls"]))
+        aside = without_calls(said)
+        return lead + (marks.opening + aside + marks.closing) * bool(aside), calls
+
+    @cached_property
+    def _between_turns(self) -> list[int] | None:
+        """The token that closes earlier turns, where the last reply gets another. gpt-oss's model never ends on it."""
+        after = self._render([Message("user", REPLY)], self._settings.chat_template_kwargs).partition(REPLY)[2]
+        first = self._encode(after)[:1]
+        return first if first and first[0] in self._special.values() and first[0] not in self._closing else None
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        shown = [{"role": "system", "content": REPLY}, {"role": "user", "content": "?"}]
+        with suppress(Exception):  # A template is a program, and can raise anything.
+            if REPLY in self.tokenizer.apply_chat_template(shown, tokenize=False):
+                return True
+        log.warning("The chat template takes no system message, so its text begins the user's.")
+        return False
 
     def _cue(self, text: str, own: str, arguments: Mapping[str, Any], prefilled: bool) -> Cue:
         prefill = (own or self._settings.prefill or "").encode(errors="replace").decode() if prefilled else ""
@@ -163,6 +205,12 @@ class Chat:
             raise UsageError("The chat template drops the assistant's replies. Give another with --chat-template FILE.")
         return after
 
+    def _after_calls(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
+        _, end, after = self._render([Message("user", "?"), *after_calls(messages)], arguments).partition(
+            self._tools.call_end
+        )
+        return end + after
+
     def _render(self, messages: Sequence[Message], arguments: Mapping[str, Any], ask: bool = True) -> str:
         with self._lock:
             messages = list(map(self._tools.structured, messages))
@@ -170,6 +218,8 @@ class Chat:
         try:
             with self._lock:
                 shown, tools = self._tools.adapted(shown)
+                if [message["role"] for message in shown[:2]] == ["system", "user"] and not self._takes_system:
+                    shown[:2] = [{**shown[1], "content": f"{shown[0]['content']}\n\n{shown[1]['content']}"}]
                 options = {"tools": tools, "tokenize": False, "add_generation_prompt": ask}
                 return str(self.tokenizer.apply_chat_template(shown, **options, **arguments))
         except TemplateSyntaxError as error:
@@ -179,9 +229,7 @@ class Chat:
 
     def _refusal(self, messages: Sequence[Message], arguments: Mapping[str, Any], error: Exception) -> str:
         roles = [message.role for message in messages]
-        cure = "Change the prompt"
-        if "system" in roles:
-            cure = "Drop --system" if self._settings.system else "Move the system message's text into the user's"
+        cure = "Move the system message's text into the user's" if "system" in roles[1:] else "Change the prompt"
         given = f" and the arguments {', '.join(arguments)}" if arguments else ""
         return (
             f"The chat template refuses a prompt with the roles {', '.join(roles):.200}{given}: {error}\n"

@@ -12,7 +12,7 @@ from ..core.seeds import derive_seed
 from ..core.settings import RolloutSettings
 from ..inputs.code.plugins import find_function, is_users
 from .samplers.sampler import Decoding, Request, Sampler, cut_at
-from .tools import Tools, read_plain, tools_of
+from .tools import Tools, named, read_plain, tools_of
 
 if TYPE_CHECKING:
     from .chat import Chat, Cue
@@ -69,11 +69,14 @@ class ModelPlayer:
         self._turns = 0
         self._tools: Tools = ()
         self._cue: Cue | None = None
+        self._parsed: Message | None = None
 
     def reply(self, shown: Sequence[Message], restart: bool) -> Reply | None:
         chat = self._model.chat
         if restart:
             self._stream, self._context, self._tools = object(), [], tools_of(shown)
+        else:
+            shown = named(shown, self._parsed)
         self._cue = cue = chat.opening(shown) if restart else chat.continuation(self._context, shown, self._cue)
         self._context += cue.ids
         room = min(self._model.max_new_tokens, chat.max_context - len(self._context))
@@ -85,7 +88,7 @@ class ModelPlayer:
         self._sample(request)
         self._context += request.ids
         turn = Turn(tuple(cue.ids), tuple(request.ids), tuple(request.logprobs), restart)
-        parsed = chat.parsed(cue, request.ids, self._tools) if self._tools else None
+        self._parsed = parsed = chat.parsed(cue, request.ids, self._tools) if self._tools else None
         message = chat.reply(cue, request.ids)
         return Reply(message.content, turn, not request.stopped, parsed, message.extra)
 

@@ -15,13 +15,16 @@ from itertools import takewhile
 from operator import eq
 from typing import Any
 
-from ..core.messages import END_THINK, QUOTED, THINK, Message, opens_thought, tagged
+from ..core.messages import QUOTED, Message, opens_thought, tagged
+from ..core.thinking import END_THINK, THINK
 
 Tools = Sequence[Mapping[str, Any]]
 Json = dict[str, Any]
 
 HOW_TO_CALL = 'To call one, write <tool_call>{"name": "NAME", "arguments": {"KEY": VALUE}}</tool_call>'
 _CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
+# gpt-oss may name the tool after the channel, where TRL's parser does not look for it.
+_LATE_RECIPIENT = re.compile(r"<\|channel\|>commentary to=([^\s<]+) ?(?:<\|constrain\|>)?(?:json)?<\|message\|>")
 _PROBE_TOOL = {
     "type": "function",
     "function": {
@@ -70,6 +73,28 @@ def without_calls(text: str) -> str:
     return text
 
 
+def named(messages: Sequence[Message], reply: Message | None) -> list[Message]:
+    """Give tools' results the names of the calls in `reply` that they answer, since some templates show them."""
+    names = iter([call["function"]["name"] for call in reply.extra["tool_calls"]] if reply else [])
+    return [
+        replace(message, extra={"name": name, **message.extra})
+        if message.role == "tool" and (name := next(names, None))
+        else message
+        for message in messages
+    ]
+
+
+def after_calls(messages: Sequence[Message]) -> list[Message]:
+    """Put a reply before `messages` with a call for each result that they begin with."""
+    results = list(takewhile(lambda message: message.role == "tool", messages))
+    calls = [
+        {"id": str(at), "type": "function", "function": {"name": result.extra.get("name", "unknown"), "arguments": {}}}
+        for at, result in enumerate(results)
+    ]
+    answers = [replace(result, extra={**result.extra, "tool_call_id": str(at)}) for at, result in enumerate(results)]
+    return [Message("assistant", "", {"tool_calls": calls}), *answers, *messages[len(results) :]]
+
+
 def after_opening(reply: str, cue: str) -> str:
     """A whole reply, as it goes on after the template's `cue`. Some templates open the thinking block themselves."""
     if not opens_thought(cue):
@@ -92,6 +117,8 @@ class ToolFormat:
             messages = [{key: value for key, value in messages[0].items() if key != "tools"}, *messages[1:]]
         # A file's chat that has structured calls is written for the template as it is.
         results = any(m["role"] == "tool" for m in messages) and not any(m.get("tool_calls") for m in messages)
+        if (tools or results) and self.call_end:  # These show a result only after its call, and need whole schemas.
+            return _results_as_user(messages) if results else messages, list(map(_whole, tools or ())) or None
         if not (tools or results) or self._native:
             return messages, tools or None
         if tools:
@@ -130,20 +157,39 @@ class ToolFormat:
         return shared.rstrip(' "{(<=')  # These usually share a token with what follows, so the model writes them.
 
     @cached_property
+    def call_end(self) -> str:
+        """The token that ends a reply of calls, where that is not the one that ends any other, as in gpt-oss."""
+        return self._other_end if self._other_end and self._native else ""
+
+    @cached_property
+    def _other_end(self) -> str:
+        from jinja2 import TemplateError
+
+        try:
+            text = self._render([_QUESTION, _calling(_PROBE_CALL)]).rstrip()
+        except (TemplateError, TypeError):
+            return ""
+        special = (token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
+        usual = text.endswith(self._around_reply[1].rstrip())
+        return "" if usual else max(filter(text.endswith, special), key=len, default="")
+
+    @cached_property
     def _native(self) -> bool:
         """Whether the template shows tools and results, and a call that it writes can be read back."""
         from jinja2 import TemplateError
 
         result = {"role": "tool", "name": "probe", "content": "Five fathoms."}
         try:
-            shown = self._render([_QUESTION, _REPLY, result], tools=[_PROBE_TOOL])
+            reply = _calling(_PROBE_CALL) if self._other_end else _REPLY
+            shown = self._render([_QUESTION, reply, result], tools=[_PROBE_TOOL])
             if not ("Sounds the depth." in shown and result["content"] in shown):
                 return False
             text = self._spelling(_PROBE_CALL)
         except (TemplateError, TypeError):
             return False
         cue = self._render([_QUESTION], add_generation_prompt=True)
-        ids = self._tokenizer.encode(after_opening(text, cue) + self._around_reply[1], add_special_tokens=False)
+        end = self._other_end or self._around_reply[1]
+        ids = self._tokenizer.encode(after_opening(text, cue) + end, add_special_tokens=False)
         calls = self._read_native(ids, text, [_PROBE_TOOL], cue).extra["tool_calls"]
         return [call["function"] for call in calls] == [_PROBE_CALL["function"]]
 
@@ -171,6 +217,9 @@ class ToolFormat:
             return read_plain(text)
         schemas = {"tools": list(tools)} if "tools" in inspect.signature(parse_response).parameters else {}  # Not 1.15.
         prefix = self._tokenizer.encode(cue, add_special_tokens=False)
+        if _LATE_RECIPIENT.search(text):
+            early = _LATE_RECIPIENT.sub(r" to=\1<|channel|>commentary json<|message|>", self._tokenizer.decode(ids))
+            ids = self._tokenizer.encode(early, add_special_tokens=False)
         try:
             parsed = parse_response(self._parser, list(ids), prefix=prefix, **schemas)
         except RecursionError:
@@ -182,13 +231,24 @@ class ToolFormat:
     def _spelling(self, call: Json) -> str:
         """How the template writes a call. Empty where it frames one otherwise than any other reply."""
         before, after = self._around_reply
-        text = self._render([_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}])
+        text = self._render([_QUESTION, _calling(call)])
+        if self._other_end:
+            start = before if text.startswith(before) else self._render([_QUESTION], add_generation_prompt=True)
+            return text[len(start) :].rstrip().removesuffix(self._other_end) if text.startswith(start) else ""
         framed = text.startswith(before) and text.endswith(after)
         return text[len(before) : len(text) - len(after)].strip() if framed else ""
 
     def _render(self, messages: list[Json], /, **options: Any) -> str:
         options = {"tools": None, "tokenize": False, "add_generation_prompt": False, **options}
         return str(self._tokenizer.apply_chat_template(messages, **options))
+
+
+def _calling(call: Json) -> Json:
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def _whole(tool: Mapping[str, Any]) -> Json:
+    return {"type": "function", "function": {"description": "", **tool.get("function", tool)}}
 
 
 def _plain_calls(text: str) -> list[tuple[re.Match[str], Json]]:

@@ -82,9 +82,7 @@ def test_runs_that_were_prompted_differently_are_not_alike(cli, letters):
     assert sampling_conditions(run) == today
 
 
-def test_check_names_a_system_message_that_the_template_refuses(cli, letters, write):
-    write("chat.jsonl", json.dumps({"prompt": [{"role": r, "content": "?"} for r in ("system", "user")]}))
-    gemma = ["--chat-template", TEMPLATES / "gemma.jinja"]
-    assert "Drop --system" in cli("check", *letters, *gemma, "--system", "Hi.", status=2).output
-    own = ["--data", "chat.jsonl", "--holdout", 0]
-    assert "System role not supported" in cli("check", *letters[:2], *letters[4:], *own, *gemma, status=2).output
+def test_check_shows_where_a_system_message_goes_that_the_template_refuses(cli, letters):
+    result = cli("check", *letters, "--chat-template", TEMPLATES / "gemma.jinja", "--system", "Hi.", "--json")
+    assert "user\nHi.\n\nSay" in json.loads(result.stdout)["prompt"]
+    assert result.stderr.count("takes no system message") == 1

@@ -186,16 +186,15 @@ def test_whatever_a_template_raises_is_the_users_mistake(fault):
     chat, system = chat_with(template), Message("system", "a")
     for use in (chat.prompt, chat.fits, chat.length, lambda messages: chat.continuation([], messages)):
         with pytest.raises(UsageError, match=r"refuses a prompt with the roles .*system"):
-            use([system, QUESTION])
+            use([system, system, QUESTION])
     with pytest.raises(UsageError, match=r"my\.jsonl:3: The chat template refuses"):
         tokenised(Demonstration("my.jsonl:3", (transcript([system], [Message("assistant", "b")]),)), chat)
-    with pytest.raises(UsageError, match="Drop --system"):
-        chat_with(template, system="a")
 
 
-def test_a_template_that_leaves_out_the_system_message_is_refused():
-    with pytest.raises(UsageError, match="leaves out system messages"):
-        chat_with(CHATML.replace("in messages", "in messages if m.role != 'system'"), system="a")
+@pytest.mark.parametrize("loop", ["if m.role != 'system'", "if m.role != 'system' or raise_exception('No.')"])
+def test_a_system_message_that_the_template_drops_or_refuses_begins_the_users(loop):
+    chat = chat_with(CHATML.replace("in messages", f"in messages {loop}"))
+    assert chat.prompt([Message("system", "a"), Message("user", "b")]) == chat.prompt([Message("user", "a\n\nb")])
 
 
 def test_only_the_start_of_a_huge_text_is_tokenized(monkeypatch):

@@ -156,8 +156,8 @@ def test_the_token_that_ends_gpt_oss_thinking_does_not_end_its_reply():
 
 
 def test_a_prompt_that_the_template_refuses_is_the_users_mistake():
-    with pytest.raises(UsageError, match="roles system, user: System role not supported"):
-        chat_for(real_template("gemma"), "<|im_end|>").fits([Message("system", "a"), Message("user", "b")])
+    with pytest.raises(UsageError, match="roles user, user: Conversation roles must alternate"):
+        chat_for(real_template("gemma"), "<|im_end|>").fits([Message("user", "a"), Message("user", "b")])
 
 
 def test_an_observation_that_overflows_on_turn_3_ends_only_that_episode():

@@ -1,6 +1,9 @@
+from dataclasses import replace
 from importlib.resources import files
 
 import pytest
+from families import FAMILIES
+from grpoctl.envs.linalg import Linalg, generated
 from tiny import CHATML, IM_END, tokenizer
 
 from grpoctl import Env, Message, Step, Task
@@ -10,7 +13,7 @@ from grpoctl.rollout.chat import Chat
 from grpoctl.rollout.play import Play
 from grpoctl.rollout.players import Model, ModelPlayer, Reply, ScriptedPlayer
 from grpoctl.rollout.samplers.sampler import Decoding
-from grpoctl.rollout.tools import read_plain
+from grpoctl.rollout.tools import read_plain, with_tools
 from grpoctl.session.data.warm_start_tokens import Demonstration, tokenised
 
 PARAMETERS = {
@@ -106,3 +109,80 @@ def test_only_calls_that_end_a_reply_leave_its_content_and_thoughts_are_no_calls
     assert read_plain(f"{CALL} done") == Message("assistant", f"{CALL} done", {"tool_calls": PARSED})
     assert not read_plain(f"<think>{CALL}</think>").extra["tool_calls"]
     assert not read_plain(f"<think>{CALL}").extra["tool_calls"]
+
+
+def family_chat(name):
+    words = FAMILIES[name].tokenizer()
+    return Chat(words, frozenset([words.eos_token_id]), 10_000)
+
+
+def replying(chat, *replies):
+    left = list(replies)
+
+    def sample(request):
+        request.ids.extend(chat.tokenizer.encode(left.pop(0)))
+        request.logprobs.extend([0.0] * len(request.ids))
+        assert request.stopped
+
+    return ModelPlayer(Model(chat, None, Decoding(stop_ids=chat.stop_ids), 1000), 0, sample)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "Gemma 4", "Mistral Medium 3.5"])
+@pytest.mark.parametrize("thought", ["", "Done."])
+def test_a_warm_start_learns_a_familys_own_marks(name, thought):
+    family, chat = FAMILIES[name], family_chat(name)
+    last = family.saying(thought, "5") if thought else f"{family.lead}5{family.end}"
+    sampled = play(Adder(), replying(chat, family.calling("Add."), last))
+    replies = iter([f"<think>Add.</think>\n{CALL}", f"<think>{thought}</think>5" if thought else "5"])
+    scripted = play(Adder(), ScriptedPlayer(lambda _: Reply(next(replies))))
+    assert tokenised(Demonstration("t", (scripted,)), chat) == [list(sampled.contexts())]
+
+
+def test_gpt_oss_may_name_the_tool_after_the_channel():
+    chat, env = family_chat("gpt-oss"), Adder()
+    chat.tokenizer.add_special_tokens({"extra_special_tokens": ["<|constrain|>"]}, replace_extra_special_tokens=False)
+    call = '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"terms":[2,3]}<|call|>'
+    episode = play(env, replying(chat, FAMILIES["gpt-oss"].thought.format("Add.") + call, "5<|return|>"))
+    assert env.heard[0] == Message("assistant", "<think>Add.</think>", {"tool_calls": PARSED})
+    assert chat.tokenizer.decode(episode.turns[1].prompt_ids).startswith("<|start|>functions.add to=assistant")
+
+
+@pytest.mark.parametrize(("end", "closer"), [("<|return|>", ""), ("<|call|>", ""), ("", "<|end|>")])
+def test_gpt_oss_gets_one_end_marker_between_turns(end, closer):
+    chat = family_chat("gpt-oss")
+    cue = chat.continuation(chat.tokenizer.encode(f"5{end}"), [Message("user", "Sure?")])
+    assert chat.tokenizer.decode(cue.ids) == f"{closer}<|start|>user<|message|>Sure?<|end|><|start|>assistant"
+
+
+def test_a_result_without_a_call_is_shown_as_the_users_where_the_template_needs_a_call():
+    chat = family_chat("Gemma 4")
+    cue = chat.continuation(chat.tokenizer.encode("5<turn|>"), [Message("tool", "7")])
+    assert cue.text == "<turn|>\n<|turn>user\nResult: 7<turn|>\n<|turn>model\n"
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "Gemma 4", "Mistral Medium 3.5"])
+def test_no_part_of_a_familys_thinking_is_ever_the_replys_text(name):
+    family, words = FAMILIES[name], FAMILIES[name].tokenizer()
+    ids = words.encode(family.saying("Is it 4?", "It is 5."))[:-1]
+    starts = [Message("assistant", words.decode(ids[:length])) for length in range(len(ids) + 1)]
+    assert all("It is 5.".startswith(reply.text) and "Is it 4?".startswith(reply.thought) for reply in starts)
+    assert (starts[-1].thought, starts[-1].text, starts[-1].thinks_first) == ("Is it 4?", "It is 5.", True)
+    assert not Message("assistant", f"Write {family.thought}.").thought
+
+
+def test_gemma_may_begin_inside_the_thought_that_its_template_opened_after_a_result():
+    words = replace(FAMILIES["Gemma 4"], template="gemma4_v5").tokenizer()
+    settings = RolloutSettings(chat_template_kwargs={"enable_thinking": True})
+    chat, env = Chat(words, frozenset([words.eos_token_id]), 10_000, settings), Adder()
+    play(env, replying(chat, FAMILIES["Gemma 4"].calling("Add."), "Done.<channel|>5<turn|>"))
+    assert (env.heard[1].thought, env.heard[1].text) == ("Done.", "5")
+
+
+@pytest.mark.parametrize("template", ["mistral", "mistral_v3", "mistral_medium_3_5_v2"])
+def test_mistrals_templates_take_linalgs_roles(template):
+    words = replace(FAMILIES["Mistral 7B"], template=template).tokenizer()
+    chat, task = Chat(words, frozenset([words.eos_token_id]), 10_000), generated.generated_tasks("val", 1)[0]
+    prompt = chat.opening(with_tools(rules_and_query := Linalg().prompt(task), Linalg.tools))
+    assert all(message.content in prompt.text for message in rules_and_query) and "determinant(" in prompt.text
+    result = chat.continuation([words.eos_token_id], [Message("tool", "5", {"name": "determinant"})], prompt)
+    assert words.decode(result.ids).replace(" ", "") == "[INST]Result:5[/INST]"

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from os.path import commonprefix
 
-from ...core.messages import END_THINK, THINK, Message
+from ...core.messages import Message
+from ...core.thinking import END_THINK, THINK
 from ..gateway.request import ChatReply, Delta
 from ..samplers.sampler import cut_at
 

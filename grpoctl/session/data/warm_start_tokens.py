@@ -11,7 +11,7 @@ from ...core.progress import log
 from ...core.task import Task
 from ...models.network import Row
 from ...rollout.chat import Chat, Cue
-from ...rollout.tools import after_opening, tools_of
+from ...rollout.tools import after_opening, named, read_plain, tools_of
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,7 @@ def _turns(episode: Episode, chat: Chat) -> tuple[Turn, ...]:
         restart = max((at for at in (0, *episode.restarts) if start <= at < place), default=None)
         shown = episode.messages[start if restart is None else restart : place]
         if restart is None:
+            shown = named(shown, read_plain(tagged(episode.messages[start - 1])))
             ask = partial(chat.continuation, turns[-1].reply_ids, shown, cue)
         else:
             ask, tools = partial(chat.opening, shown), bool(tools_of(shown))
@@ -93,7 +94,7 @@ def _replies(episode: Episode) -> list[int]:
 
 
 def _reply(text: str, chat: Chat, cut_off: bool, tools: bool) -> tuple[int, ...]:
-    end = _end_of_turn(chat)
+    end = (chat.end_of_calls(text) if tools else None) or _end_of_turn(chat)
     text = text.encode(errors="replace").decode().removesuffix(chat.tokenizer.decode([end]))
     if chat.stop and any(string in text for string in chat.stop.strings):
         log.warning("Replies that hold a --stop string are learned whole, but sampling will stop there.")
