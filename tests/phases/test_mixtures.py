@@ -1,5 +1,4 @@
 import json
-import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -112,9 +111,9 @@ def test_a_mixture_that_trains_on_one_source_gives_the_plain_runs_episodes_and_a
 @pytest.mark.parametrize("lag", [0, 1])
 def test_a_stopped_mixture_ends_as_the_unbroken_one(cli, home, mixture, lag):
     settings = SMALL | {"train.lag": lag, "grpo.refill_rounds": 1, "checkpoint.save_steps": 2}
-    grpoctl.train(settings, steps=5, **mixture)
+    grpoctl.train(settings, steps=4, **mixture)
     with pytest.raises(KeyboardInterrupt):
-        grpoctl.train(settings, steps=5, on_progress=interrupt_at(3), **mixture)
+        grpoctl.train(settings, steps=4, on_progress=interrupt_at(3), **mixture)
     original = Path("watched.jsonl").read_text()
     Path("watched.jsonl").write_text(original + '{"prompt": "New."}\n')
     with pytest.raises(UsageError, match=r"the data file \(source watched\) changed"):
@@ -122,7 +121,7 @@ def test_a_stopped_mixture_ends_as_the_unbroken_one(cli, home, mixture, lag):
     Path("watched.jsonl").write_text(original)
     grpoctl.resume("run2", max_concurrency=5)
     assert record(cli, "run2") == record(cli, "run1")
-    assert_same_adapter(adapter(home, 5, "run2"), adapter(home, 5))
+    assert_same_adapter(adapter(home, 4, "run2"), adapter(home, 4))
     assert grpoctl.show("run2")["settings"]["mix"]["turns"]["rollout"]["max_concurrency"] == 5
 
 
@@ -161,10 +160,11 @@ def test_an_empty_source_is_refused_by_name_and_no_source_tests_what_another_tra
         in cli(*options, "--data", write("few.jsonl", '{"prompt": "Say 1."}\n') + "@0", "--holdout", 0, status=2).stderr
     )
     assert grpoctl.runs() == []
-    shutil.copy("letters.jsonl", "copy.jsonl")
+    prompts = [json.loads(line)["prompt"] for line in Path("letters.jsonl").read_text().splitlines()]
+    write("copy.jsonl", "".join(json.dumps({"prompt": text, "answer": "so another id"}) + "\n" for text in prompts))
     assert "Source copy: Leaving out" in cli(*options, "--data", "copy.jsonl@0").stderr
     query = "SELECT DISTINCT messages ->> '$[0].content' FROM episodes WHERE (source, split) = ('{}', 'test')"
-    assert set(rows(query.format("copy"))) <= set(rows(query.format("letters")))
+    assert set() < set(rows(query.format("copy"))) <= set(rows(query.format("letters")))
 
 
 def test_the_best_checkpoint_is_by_the_weighted_mean_with_marks_out_of_100_scaled(home):

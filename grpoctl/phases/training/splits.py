@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ...core.errors import UsageError
 from ...core.mixture import naming
@@ -9,14 +10,12 @@ from ...core.progress import log
 from ...core.seeds import content_id
 from ...core.task import Split, Task
 from ...session.environment import Environment, same_task
-from ...session.origins.seen import seen_at_start
+from ...session.origins.seen import prompt_key, seen_at_start
 from ...session.run_log import RunLog
 from ...session.task_source import TaskSource
 
 CURE = "Make tasks(split) give each split its own, or train without evaluating: --holdout 0"
 VAL_OF_UNTRAINED = 0.2
-
-Used = list[tuple[TaskSource, list[Task]]]
 
 
 @dataclass(frozen=True)
@@ -26,21 +25,47 @@ class Splits:
     test: list[Task] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Used:
+    """Tasks of one source, which the others may not hold out. `how` says what it does with them."""
+
+    source: TaskSource
+    tasks: list[Task]
+    how: str
+
+    def among(self, other: TaskSource, tasks: list[Task]) -> set[str]:
+        """The ids of another source's tasks that repeat these. Ids such as `seed-1` match only in one environment."""
+        alike, ours = other.settings.env == self.source.settings.env, {task.id: task.data for task in self.tasks}
+        by_id = {task.id for task in tasks if task.id in ours and (alike or (task.data and task.data == ours[task.id]))}
+        return by_id | {name for name, key in _prompt_keys(other, tasks).items() if key in self._prompts}
+
+    @cached_property
+    def _prompts(self) -> set[str]:
+        return set(_prompt_keys(self.source, self.tasks).values())
+
+
+def _prompt_keys(source: TaskSource, tasks: list[Task]) -> dict[str, str]:
+    """Only for a file's rows, which their prompts tell apart. Other tasks may all begin alike."""
+    environment = source.environment
+    pairs = zip(tasks, environment.prompts(tasks), strict=True) if source.settings.data.path else ()
+    return {task.id: prompt_key(prompt, environment.system) for task, prompt in pairs if prompt}
+
+
 def training_splits(run_log: RunLog, sources: Sequence[TaskSource]) -> Splits:
     """The tasks of all the sources. What one trains on or picks checkpoints by, no other tests."""
-    trained: Used = []
+    trained = []
     for source in (source for source in sources if source.share):
         with naming(source.name):
-            trained.append((source, _train(source)))
+            trained.append(Used(source, _train(source), "trains on"))
     held_out = {}
     for source in sources:
         with naming(source.name):
             held_out[source] = _held_out(run_log, source, trained)
-    validated = [(source, val) for source, (val, _) in held_out.items() if source.share]
-    splits = Splits([task.of_source(source.name) for source, tasks in trained for task in tasks])
+    validated = [Used(source, val, "validates on") for source, (val, _) in held_out.items() if source.share]
+    splits = Splits([task.of_source(used.source.name) for used in trained for task in used.tasks])
     for source, (val, test) in held_out.items():
         with naming(source.name):
-            val, test = _playable(source, val, _unused(source, "test", test, validated, "validates on"))
+            val, test = _playable(source, val, _unused(source, "test", test, validated))
         splits.val.extend(task.of_source(source.name) for task in val)
         splits.test.extend(task.of_source(source.name) for task in test)
     return splits
@@ -63,7 +88,7 @@ def _train(source: TaskSource) -> list[Task]:
     return train
 
 
-def _held_out(run_log: RunLog, source: TaskSource, trained: Used) -> tuple[list[Task], list[Task]]:
+def _held_out(run_log: RunLog, source: TaskSource, trained: Sequence[Used]) -> tuple[list[Task], list[Task]]:
     environment, limits = source.environment, source.settings.eval
     if not _holds_out(source):
         return [], []
@@ -76,12 +101,11 @@ def _held_out(run_log: RunLog, source: TaskSource, trained: Used) -> tuple[list[
     val, test = environment.tasks("val"), environment.tasks("test")
     unsplit = not source.share and (val == test or not (val and test))  # A file that is only evaluated is read whole.
     val, test = ([], test or val) if unsplit else (_apart(environment, "val", val, "test"), test)
-    val = _unused(source, "val", _unseen(run_log, environment, "val", val), trained, "trains on")
-    test = _unused(source, "test", _unseen(run_log, environment, "test", test), trained, "trains on")
+    val = _unused(source, "val", _unseen(run_log, environment, "val", val), trained)
+    test = _unused(source, "test", _unseen(run_log, environment, "test", test), trained)
     if unsplit:
-        val = sorted(test, key=lambda task: content_id(task.id))[: int(VAL_OF_UNTRAINED * len(test))][
-            : limits.val_tasks
-        ]
+        shuffled = sorted(test, key=lambda task: content_id(task.id))
+        val = shuffled[: int(VAL_OF_UNTRAINED * len(test))][: limits.val_tasks]
         taken = {task.id for task in val}
         test = [task for task in test if task.id not in taken]
     return val[: limits.val_tasks], test
@@ -117,13 +141,12 @@ def _unseen(run_log: RunLog, environment: Environment, split: Split, tasks: list
     return [task for task in tasks if task.id not in seen]
 
 
-def _unused(source: TaskSource, split: Split, tasks: list[Task], used: Used, how: str) -> list[Task]:
-    """Leave out the tasks that other sources use. Ids such as `seed-1` match only within one environment."""
-    for other, theirs in ((other, theirs) for other, theirs in used if other is not source):
-        alike = source.settings.env == other.settings.env
-        by_id = {task.id: task for task in theirs}
-        shared = {t.id for t in tasks if t.id in by_id and (alike or (t.data and t.data == by_id[t.id].data))}
-        if shared:
-            log.warning(f"Leaving out {len(shared)} of the {len(tasks)} {split} tasks: {other.name} {how} them.")
-        tasks = [task for task in tasks if task.id not in shared]
+def _unused(source: TaskSource, split: Split, tasks: list[Task], uses: Sequence[Used]) -> list[Task]:
+    """Leave out the tasks that other sources use."""
+    for used in uses:
+        if used.source is not source and (shared := used.among(source, tasks)):
+            log.warning(
+                f"Leaving out {len(shared)} of the {len(tasks)} {split} tasks: {used.source.name} {used.how} them."
+            )
+            tasks = [task for task in tasks if task.id not in shared]
     return tasks
