@@ -51,7 +51,9 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Layer:
 
 def _of_a_source(name: str, values: Any) -> Layer:
     if not isinstance(values, Mapping):
-        raise UsageError(f"{MIX}.{name} is not a setting. Write {MIX}.SOURCE.weight or {MIX}.SOURCE.SECTION.KEY.")
+        raise UsageError(
+            f"{MIX}.{name} is not a setting. Write {MIX}.SOURCE.KEY, or in a config [[{MIX}]] above each source."
+        )
     if not NAME.fullmatch(name):
         raise UsageError(f"{name!r} cannot name a source. Use up to 64 letters, digits, dashes and underscores.")
     with naming(name):

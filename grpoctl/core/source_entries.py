@@ -32,6 +32,9 @@ def by_name(entries: Any) -> dict[str, dict[str, Any]]:
             f"{key}.{SHORT[key]}" if key in SHORT and not isinstance(value, Mapping) else key: value
             for key, value in given.items()
         }
+        for text in (entry.get("env.name"), entry.get("data.path")):
+            if isinstance(text, str) and (weight := with_weight(text)[1]) is not None:
+                raise UsageError(f"In [[mix]], {text} takes its weight on a line of its own: weight = {weight:g}")
         if not (name := str(entry.pop("name", None) or _default_name(entry))):
             raise UsageError(f"Source {number} of the mixture has no tasks. Give it an `env` or `data`.")
         if name in named:

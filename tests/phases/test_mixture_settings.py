@@ -120,6 +120,9 @@ def test_a_shared_reward_goes_to_the_sources_that_have_none_or_else_to_all(resol
         ({"mix": [{"weight": 2}]}, "Source 1 of the mixture has no tasks"),
         ({"mix": [{"env": "bdo"}], "data__path": "a.jsonl"}, "both name sources"),
         ({"mix": "bdo"}, "lists sources"),
+        ({"mix": {"env": "bdo"}}, r"\[\[mix]] above each source"),
+        ({"mix": [{"env": "bdo@2"}]}, "weight = 2"),
+        ({"env__name": "bdo", "data__path": "a.jsonl"}, "To mix the two"),
     ],
 )
 def test_a_bad_mixture_is_refused_by_name(resolved, given, said):

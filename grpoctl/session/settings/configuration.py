@@ -160,8 +160,10 @@ class Resolving:
         env_class = env_with_tools(chosen["env.name"], _has_tools(chosen))
         for key, flag in {"data.path": "--data", "data.eval_path": "--eval-data"}.items():
             if chosen.get(key) and not env_class.reads_data:
-                name = chosen["env.name"]
-                raise UsageError(f"{name} does not read {flag}. Your own class does with reads_data = True.")
+                mix = " To mix the two, give the file a weight: --data FILE@1" if flag == "--data" else ""
+                raise UsageError(
+                    f"{chosen['env.name']} does not read {flag}. Your own class does with reads_data = True.{mix}"
+                )
         chosen = _with_columns(chosen, self.kind, env_class)
         if not self.stored:  # A stored path stays as it is, so that the two runs' arguments are the same.
             chosen |= _absolute_paths(within(chosen, *given), env_class)
