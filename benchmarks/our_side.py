@@ -38,10 +38,11 @@ class Words(Env):
         return Step([Message("user", random.Random(reply.content).choice(self.texts["observations"]))])
 
 
-def step_ends(shape: Shape, steps: int, folder: Path) -> list[float]:
+def step_bounds(shape: Shape, steps: int, folder: Path) -> list[float]:
+    """When the first step began, and when each ended."""
     times: list[float] = []
     train(shape, steps, folder, lambda: times.append(time.perf_counter()))
-    return times[1:]
+    return times
 
 
 def train(shape: Shape, steps: int, folder: Path, between_steps: Callable[[], object], **changes: Any) -> Any:

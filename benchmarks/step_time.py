@@ -32,12 +32,13 @@ def apart(module: str, function: str, *arguments: Any) -> tuple[Any, int]:
         return pool.submit(call, module, function, *arguments).result()
 
 
-def timed(name: str, module: str, shape: Shape, steps: int, *arguments: Any, against: float | None = None) -> float:
-    """The median step, after one to warm up."""
+def timed(name: str, module: str, shape: Shape, plan: argparse.Namespace, *arguments: Any, against: float = 0) -> float:
+    """The median step, after those to warm up."""
+    steps = plan.warm_up + plan.steps
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "texts.json").write_text(json.dumps(texts(shape, steps + 1)))
-        ends, peak = apart(module, "step_ends", shape, steps + 1, Path(folder), *arguments)
-    seconds = [later - earlier for earlier, later in pairwise(ends)]
+        Path(folder, "texts.json").write_text(json.dumps(texts(shape, steps)))
+        times, peak = apart(module, "step_bounds", shape, steps, Path(folder), *arguments)
+    seconds = [later - earlier for earlier, later in pairwise(times[plan.warm_up :])]
     median, each = statistics.median(seconds), " ".join(f"{value:.1f}" for value in seconds)
     ratio = f", {median / against:.2f} times grpoctl's" if against else ""
     print(f"  {name:36} {median:6.1f} s ({each}){ratio}, peak {peak / 1e9:.2f} GB", flush=True)
@@ -45,7 +46,7 @@ def timed(name: str, module: str, shape: Shape, steps: int, *arguments: Any, aga
 
 
 def compare(shape: Shape, arguments: argparse.Namespace) -> None:
-    ours = timed("grpoctl", "our_side", shape, arguments.steps)
+    ours = timed("grpoctl", "our_side", shape, arguments)
     if shape.model == MODEL:  # The floor counts a Llama's products.
         flops = necessary_flops(shape)
         for kind, rate in zip(("best", "median"), apart("workload", "matmul_rates")[0], strict=True):
@@ -56,7 +57,7 @@ def compare(shape: Shape, arguments: argparse.Namespace) -> None:
     for rows in arguments.trl_micro_batches or [apart("trl_side", "fastest_micro_batch", shape)[0]]:
         continuous = arguments.trl_continuous_batching
         label = f"TRL, micro-batch {rows}" + (", continuous" if continuous else "")
-        timed(label, "trl_side", shape, arguments.steps, rows, continuous, against=ours)
+        timed(label, "trl_side", shape, arguments, rows, continuous, against=ours)
 
 
 def main() -> None:
@@ -64,6 +65,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--random-model", choices=RANDOM_MODELS, help=f"of that shape, in place of {MODEL}")
     parser.add_argument("--steps", type=int, default=3, help="timed steps")
+    parser.add_argument("--warm-up", type=int, default=1, help="steps before those")
     parser.add_argument("--groups", type=int, help="in place of each shape's own number")
     parser.add_argument("--no-trl", action="store_true", help="time grpoctl alone")
     parser.add_argument("--trl-micro-batches", type=int, nargs="+", help="by default its fastest, found by a trial")

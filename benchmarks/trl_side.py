@@ -47,12 +47,15 @@ def fastest_micro_batch(shape: Shape) -> int:
     return rows
 
 
-def step_ends(shape: Shape, steps: int, folder: Path, micro_batch: int, continuous: bool) -> list[float]:
-    ends, texts = [], json.loads((folder / "texts.json").read_text())
+def step_bounds(shape: Shape, steps: int, folder: Path, micro_batch: int, continuous: bool) -> list[float]:
+    """When the first step began, and when each ended."""
+    times, texts = [], json.loads((folder / "texts.json").read_text())
 
     class Watch(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            ends.append(time.perf_counter())
+            times.append(time.perf_counter())
+
+        on_train_begin = on_step_end
 
     def rollout(prompts: list[Any], trainer: Any) -> dict[str, Any]:
         """Turn by turn through TRL's own generation, on the whole context each time, as its tool loop does."""
@@ -88,4 +91,4 @@ def step_ends(shape: Shape, steps: int, folder: Path, micro_batch: int, continuo
         callbacks=[Watch()],
         rollout_func=rollout if shape.turns > 1 else None,
     ).train()
-    return ends
+    return times

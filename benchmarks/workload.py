@@ -71,8 +71,13 @@ def save_random_model(name: str, folder: Path) -> int:
         vocab_size=len(tokenizer), tie_word_embeddings=True, **words, **heads, **RANDOM_MODELS[name]
     )
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config).bfloat16()
-    model.save_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(config)
+    for key, weight in model.state_dict().items():
+        # transformers' steps of 1.3 decay a state to denormal numbers within a chunk, which triples the delta rule's
+        # time on Intel's processors. Mamba's own initialisation has steps from 0.001 to 0.1.
+        if key.endswith("dt_bias"):
+            weight.copy_(torch.logspace(-3, -1, len(weight)).expm1().log())
+    model.bfloat16().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return int(model.num_parameters())
 
