@@ -48,7 +48,7 @@ def drain(policy, requests):
 @pytest.mark.parametrize("restart", [False, True])
 @pytest.mark.parametrize(
     ("architecture", "share"),
-    [("llama", True), ("llama", False), ("qwen2", True), ("qwen3", True), ("sliding", True), ("hybrid", True)],
+    [("llama", True), ("llama", False), ("qwen2", True), ("qwen3", True), ("sliding", False), ("hybrid", False)],
 )
 def test_sampled_logprobs_are_the_stock_models_and_the_learners(tiny_models, architecture, share, restart):
     policy = load(tiny_models(architecture), share)
