@@ -55,17 +55,18 @@ def _print_compare(results: dict[str, Any]) -> None:
             line(f"A and B are the same policy, compared with itself. Any change comes from {cause}.", "yellow")
         elif needed := result["tasks_needed"]:
             line(f"If the true change is this large, about {needed:,} tasks would settle it, 4 times in 5.")
-        parts = [*sources.values()] or [result]
         if seen := len(result["seen_in_training"]):
-            line(f"{seen} of the {sum(part['tasks'] for part in parts)} tasks were seen in training.", "yellow")
+            tasks = sum(part["tasks"] for part in sources.values() or [result])
+            line(f"{seen} of the {tasks} tasks were seen in training.", "yellow")
         if result["unshared_tasks"]:
             line(f"{result['unshared_tasks']} tasks are left out, as they were not scored on both sides.", "yellow")
         if unshared := result.get("unshared_sources"):
             line(f"These sources are left out altogether: {', '.join(unshared)}.", "yellow")
         if result["differences"]:
             line(f"They were not played alike: {result['differences']}.", "yellow")
-        for part in parts:
-            line(f"Plot: {short_path(part['plot'])}")
+        plots = {f"Plot of {name}": source["plot"] for name, source in sources.items()} or {"Plot": result["plot"]}
+        for title, plot in plots.items():
+            line(f"{title}: {short_path(plot)}")
     if "comparisons" in results:
         line(
             "The p-values and verdicts are corrected for the number of comparisons (Holm); the intervals are not.",
