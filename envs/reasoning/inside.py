@@ -49,7 +49,8 @@ def generate(generator: Json, seed: int, count: int) -> Any:
         except Exception as error:
             return f"it raised {error!r:.200}"
         solutions = [entry["answer"], *map(entry["metadata"].get, SOLUTIONS)]
-        entry["answer"] = next((str(solution) for solution in solutions if solution is not None), "")
+        solution = next((solution for solution in solutions if solution is not None), "")
+        entry["answer"] = solution if isinstance(solution, str) else json.dumps(solution)
         if _score(dataset, entry["answer"], entry)["score"] < 1:
             return "its grader does not take its own solution"
         if _score(dataset, "?", entry)["score"] == 1:

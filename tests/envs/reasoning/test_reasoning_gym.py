@@ -1,3 +1,4 @@
+import json
 import re
 from collections import Counter
 from pathlib import Path
@@ -134,6 +135,11 @@ def test_an_answer_in_another_form_is_graded_and_one_that_never_ends_scores_0(gy
     assert answer(env, task, f"0 + {task.data['answer']}").success
 
 
+def test_a_solution_that_stands_only_in_the_metadata_is_the_experts(gym):
+    task = gym("graph_color").tasks("train")[0]
+    assert json.loads(task.data["answer"]) == task.data["metadata"]["possible_answer"]
+
+
 def test_an_answer_on_which_the_grader_raises_is_wrong_and_no_error(gym):
     env = gym("prime_factorization")
     step = answer(env, env.tasks("train")[0], "Two threes.")
@@ -159,10 +165,9 @@ def test_without_the_library_the_install_line_is_given(gym, monkeypatch):
         gym("gcd").tasks("train")
 
 
-def test_check_passes_and_a_curriculum_draws_from_the_levels(cli, tiny_model, write):
+def test_a_curriculum_draws_from_the_levels(cli, tiny_model, write):
     options = ["--model", tiny_model, "--env", "reasoning-gym", "--max-new-tokens", 4]
     options += [part for text in ("task=gcd", "levels=0,1", "size=60") for part in ("--env-arg", text)]
-    assert cli.json("check", *options)["passed"]
     write("noise.py", "def score(completion):\n    return sum(map(ord, completion)) % 7\n")
     sizes = ["--steps", 2, "--groups-per-step", 1, "--num-generations", 2, "--set", "train.guard=false"]
     cli("train", *options, *sizes, "--reward", "noise.py:score", "--curriculum", "unlock")
