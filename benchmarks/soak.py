@@ -1,4 +1,4 @@
-"""Kills `collect`, `eval` and `train`, also with a lag, at random moments, and fills their disk at others.
+"""Kills `collect`, `eval` and `train`, also with a lag or a mixture, at random moments, and fills their disk at others.
 
 After each fault the registry must pass its integrity checks and have lost nothing. Each run is resumed until it is
 done, and must then equal the unbroken one. Prints the counts as JSON, or fails at the first difference.
@@ -41,6 +41,7 @@ COMMANDS = {
     "train": (TRAIN, 60),
     "eval": ("eval --seeds 0:30", 30),
     "lag": (f"{TRAIN} --set train.lag=1", 60),
+    "mix": (f"{TRAIN} --data words.txt@0.4 --data watched.txt@0 --max-new-tokens 4", 70),
 }
 QUERIES = {
     "runs": "SELECT name, status, result FROM run_records",
@@ -161,6 +162,8 @@ def main():
     with tempfile.TemporaryDirectory() as work, chdir(work), small_disk(Path(work, "disk"), options.mount) as disk:
         Path("letters.py").write_text(CODE)
         Path("extra.py").write_text(REWARD)
+        for name, count in (("words", 20), ("watched", 5)):
+            Path(f"{name}.txt").write_text("".join(f"Say {name} {n}.\n" for n in range(count)))
         status, output = killer.forked(lambda: print(tiny.make_model(Path(work))))
         assert status == 0, output
         soak, parts = Soak(options.seed, disk, options.mount), len(options.commands)

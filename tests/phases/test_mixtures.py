@@ -108,9 +108,8 @@ def test_a_mixture_that_trains_on_one_source_gives_the_plain_runs_episodes_and_a
         torch.testing.assert_close(adapter(home, 2, run), adapter(home, 2), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("lag", [0, 1])
-def test_a_stopped_mixture_ends_as_the_unbroken_one(cli, home, mixture, lag):
-    settings = SMALL | {"train.lag": lag, "grpo.refill_rounds": 1, "checkpoint.save_steps": 2}
+def test_a_stopped_mixture_with_a_lag_and_refills_ends_as_the_unbroken_one(cli, home, mixture):
+    settings = SMALL | {"train.lag": 1, "grpo.refill_rounds": 1, "checkpoint.save_steps": 2}
     grpoctl.train(settings, steps=4, **mixture)
     with pytest.raises(KeyboardInterrupt):
         grpoctl.train(settings, steps=4, on_progress=interrupt_at(3), **mixture)

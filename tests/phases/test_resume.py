@@ -47,10 +47,10 @@ def assert_same_adapter(a, b):
 
 
 def test_kills_full_disks_and_resumes_give_the_unbroken_runs():
-    done = subprocess.run([sys.executable, SOAK, "--kills", "12", "--fills", "4", "--seed", "1"], capture_output=True)
+    done = subprocess.run([sys.executable, SOAK, "--kills", "15", "--fills", "5", "--seed", "1"], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     report = json.loads(done.stdout)
-    for command in ("collect", "train", "eval", "lag"):
+    for command in ("collect", "train", "eval", "lag", "mix"):
         assert (report[command]["kills"], report[command]["full_disks"]) == (3, 1) and report[command]["equal_runs"]
 
 
