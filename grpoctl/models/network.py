@@ -272,11 +272,10 @@ class Network:
         return obstacle
 
     def _trees_agree(self) -> bool:
-        trains = any(weight.requires_grad for weight in self.model.parameters())
         with narrowed(self.config):
             stock = self._hidden(self._padded, self._probe())
             switch_to_trees(self.model)
-            with checking_gradients(self.model, self._agree) if trains else nullcontext([]) as verdicts:
+            with checking_gradients(self.model, self._agree) as verdicts:
                 packed = self._hidden(self._as_tree, self._probe())
             decoded = self._decoded(self._probe()[0][:-1])
         return all(verdicts) and self._agree(packed, stock) and self._agree(decoded, stock[: len(decoded)])
