@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from .core.errors import refuse_windows as _refuse_windows
 
 if TYPE_CHECKING:
-    from .api.functions import check, collect, compare, doctor, dpo, evaluate, rescore, resume, sft, train
+    from .api.functions import check, collect, compare, doctor, dpo, evaluate, rescore, resume, sft, sweep, train
     from .api.serving import serve, serving
     from .core.env import Context, Env, Step
     from .core.errors import RunError, UsageError
@@ -69,6 +69,7 @@ _MODULES = {
     "sft": "api.functions",
     "show": "phases.inspection.showing",
     "sql": "phases.inspection.showing",
+    "sweep": "api.functions",
     "train": "api.functions",
 }
 
@@ -109,6 +110,7 @@ __all__ = [
     "sft",
     "show",
     "sql",
+    "sweep",
     "train",
 ]
 

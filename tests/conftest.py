@@ -93,6 +93,7 @@ def home(tmp_path, monkeypatch, request):
     if "real_plots" not in request.fixturenames:
         monkeypatch.setattr("grpoctl.reporting.plots.reward_curve", lambda *_: b"a curve")
         monkeypatch.setattr("grpoctl.reporting.plots.training_panels", lambda *_: b"some panels")
+        monkeypatch.setattr("grpoctl.reporting.sweep_plot.sweep_plot", lambda *_: b"some candidates")
         monkeypatch.setattr("grpoctl.phases.results.comparison.comparison", lambda *_, **__: b"a comparison")
     monkeypatch.setenv("GRPOCTL_HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)

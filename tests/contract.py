@@ -27,6 +27,7 @@ COMMANDS = [
     f"sft --from-run played {SMALL}",
     f"dpo --from-run played {SMALL}",
     "train --adapter trained --steps 1",
+    "sweep --adapter trained --steps 1 --try train.learning_rate=0.01,0.02",
     "resume trained",
     "rescore played --reward length",
     "report trained --out page.html",

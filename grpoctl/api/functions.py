@@ -15,6 +15,7 @@ from ..inputs.code.loading import check_may_start
 from ..inputs.code.objects import providing
 from ..inputs.code.plugins import absolute, parse_reward
 from ..phases import running
+from ..phases.sweeping import rounds
 from ..registry.home import Home, open_home
 from ..registry.runs import Run, get_run
 from ..session.launch import take_part
@@ -22,6 +23,7 @@ from ..session.session import Result
 from ..session.settings.configuration import Asked
 from .keywords import SOURCES, layer_of, storable, with_ref
 from .options import Options, options_of
+from .tried import Tried, values_to_try
 
 Settings = Mapping[str, Any] | None
 Config = str | Path | None
@@ -91,14 +93,35 @@ def train(
     `name`, its `weight`, and any of these keywords or settings that are to be its own.
     """
     layer = with_ref(_layer("train", settings, options), from_dpo)
-    if push:
-        from ..phases.publishing.push import check_before_training
-
-        check_before_training(repo, public)
-    elif repo or public:
-        raise UsageError("--repo and --public say how to push. Add --push.")
+    _check_push(push, repo, public)
     result = _start("train", name, Asked(layer, recipe, config), on_progress)
     return result | {"push": _push(result["run"], repo, public)} if push else result
+
+
+def sweep(
+    settings: Settings = None,
+    *,
+    try_: Tried = None,
+    name: str | None = None,
+    recipe: str | None = None,
+    config: Config = None,
+    on_progress: OnProgress | None = None,
+    from_dpo: str | Path | None = None,
+    push: bool = False,
+    repo: str | None = None,
+    public: bool = False,
+    **options: Any,
+) -> Result:
+    """Train a candidate for each combination in `try_`, such as `{"lora.r": [8, 32]}`, by successive halving on val.
+
+    `best` names the winner, whose result is `winner`. `runs` has each candidate's `verdict` against it, best first.
+    All else is as for `train`.
+    """
+    layer, tried = with_ref(_layer("sweep", settings, options), from_dpo), values_to_try(try_)
+    _check_push(push, repo, public)
+    with _working(layer) as (home, plain), _watching(on_progress) as watch:
+        result = rounds.start(home, name, Asked(plain, recipe, config), tried, watch)
+    return result | {"push": _push(result["best"], repo, public)} if push else result
 
 
 def sft(
@@ -166,8 +189,8 @@ def resume(
     """
     layer = _layer("resume", settings, options, AGAIN)
     with _working(layer, create=False) as (home, plain), _watching(on_progress) as watch:
-        changes = _new(plain, get_run(home, run), *(option.key for option in AGAIN.values()))
-        return running.resume(home, run, steps, changes, watch)
+        changes = _new(plain, stored := get_run(home, run), *(option.key for option in AGAIN.values()))
+        return (rounds if stored.kind == "sweep" else running).resume(home, run, steps, changes, watch)
 
 
 def compare(
@@ -299,6 +322,15 @@ def _repeats(stored: Layer, key: str, value: Any) -> bool:
         (target := absolute(reward.target)) in own and (spec == reward.target or reward.weight == own[target])
         for spec, reward in zip(specs, map(parse_reward, specs), strict=True)
     )
+
+
+def _check_push(push: bool, repo: str | None, public: bool) -> None:
+    if push:
+        from ..phases.publishing.push import check_before_training
+
+        check_before_training(repo, public)
+    elif repo or public:
+        raise UsageError("--repo and --public say how to push. Add --push.")
 
 
 def _push(run: str, repo: str | None, public: bool) -> Result:

@@ -84,7 +84,7 @@ def storable(layer: Layer, home: Home) -> tuple[Layer, Objects]:
         if key in SOURCES and (sources := _sources(key, value)):
             plain[key] = [stored(key, one) + ("" if weight is None else f"@{weight}") for one, weight in sources]
         else:
-            plain[key] = _json(stored(plain_key(key), value), key)
+            plain[key] = as_json(stored(plain_key(key), value), key)
     return plain, objects
 
 
@@ -134,13 +134,13 @@ def _named(value: Any, keyword: str, objects: Objects, name: str | None = None) 
     return spec
 
 
-def _json(value: Any, key: str) -> Any:
+def as_json(value: Any, key: str) -> Any:
     """Anything else would be stored as its `str`, and so reach the run as something else than was given."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
-        return {name: _json(item, key) for name, item in value.items()}
+        return {name: as_json(item, key) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_json(item, key) for item in value]
+        return [as_json(item, key) for item in value]
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, os.PathLike):

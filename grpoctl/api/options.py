@@ -132,16 +132,18 @@ _EVALUATING = _changed(
 )
 _CHECKING = _only(*(flag for flag in PLAYING if flag not in ("--policy", "--num-generations", "--temperature")))
 _REPLYING = _only(*PROMPTING, "--max-new-tokens", "--temperature")
+_TRAINING = {
+    "Environment": ENVIRONMENT,
+    "Model": MODEL,
+    "Playing": _changed(PLAYING, "--policy", hidden=True),  # It is refused, with advice.
+    "Training": TRAINING | GRPO,
+    "Settings": GENERAL,
+}
 PANELS: dict[str, dict[str, Options]] = {
     "collect": {"Environment": ENVIRONMENT, "Model": MODEL, "Playing": PLAYING, "Settings": GENERAL},
     "eval": {"Environment": ENVIRONMENT, "Model": MODEL, "Playing": _EVALUATING, "Settings": GENERAL},
-    "train": {
-        "Environment": ENVIRONMENT,
-        "Model": MODEL,
-        "Playing": _changed(PLAYING, "--policy", hidden=True),  # It is refused, with advice.
-        "Training": TRAINING | GRPO,
-        "Settings": GENERAL,
-    },
+    "train": _TRAINING,
+    "sweep": _TRAINING | {"Settings": _changed(GENERAL, "--name", help="By default sweep1. Its runs are NAME-1, ...")},
     "sft": {"Training": WARM_START, "Model": MODEL, "Evaluation": EVALUATION, "Settings": GENERAL},
     "dpo": {"Training": WARM_START | DPO, "Model": MODEL, "Evaluation": EVALUATION, "Settings": GENERAL},
     "demo": {"Settings": _only("--model", "--steps", "--seed", "--name", "--set")},
@@ -211,7 +213,12 @@ def _pair(text: str, option: Option) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not equals or not key.strip():
         raise UsageError(f"{text!r} is not {option.metavar}.")
+    return key.strip(), value_of(value)
+
+
+def value_of(text: str) -> Any:
+    """JSON where the text is that, and else the text."""
     try:
-        return key.strip(), json.loads({"True": "true", "False": "false"}.get(value, value))
-    except ValueError:
-        return key.strip(), value
+        return json.loads({"True": "true", "False": "false"}.get(text, text))
+    except (ValueError, RecursionError):
+        return text

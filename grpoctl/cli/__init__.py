@@ -18,7 +18,7 @@ app = typer.Typer(
     cls=Group,
     pretty_exceptions_enable=False,
 )
-for command in (running.demo, running.collect, running.sft, running.dpo, running.train):
+for command in (running.demo, running.collect, running.sft, running.dpo, running.train, running.sweep):
     app.command(cls=Command)(command)
 app.command("eval", cls=Command)(running.evaluate)
 for command in (

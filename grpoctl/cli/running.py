@@ -12,6 +12,9 @@ from .outcome import deliver_with_progress
 from .publishing import Public, Repo, print_push
 from .tables import print_result
 
+FromDpo = Annotated[str | None, typer.Option(metavar="REF", help="Start from a DPO adapter.")]
+TRY = "A setting and its values. Repeatable: each combination is a candidate."
+
 
 @sharing("demo")
 def demo(given: Given, json: Json = False) -> None:
@@ -47,7 +50,7 @@ def dpo(given: Given, json: Json = False) -> None:
 @sharing("train")
 def train(
     given: Given,
-    from_dpo: Annotated[str | None, typer.Option(metavar="REF", help="Start from a DPO adapter.")] = None,
+    from_dpo: FromDpo = None,
     push: Annotated[bool, typer.Option("--push", help="End with a push to the Hub.")] = False,
     repo: Repo = None,
     public: Public = False,
@@ -58,6 +61,21 @@ def train(
     deliver_with_progress(
         lambda watch: grpoctl.train(**given, from_dpo=from_dpo, **publishing, on_progress=watch), json, _print_train
     )
+
+
+@sharing("sweep")
+def sweep(
+    given: Given,
+    tried: Annotated[list[str] | None, typer.Option("--try", metavar="KEY=A,B", help=TRY)] = None,
+    from_dpo: FromDpo = None,
+    push: Annotated[bool, typer.Option("--push", help="End with a push of the winner to the Hub.")] = False,
+    repo: Repo = None,
+    public: Public = False,
+    json: Json = False,
+) -> None:
+    """Train with several settings, pause the worse half on val after each round, and test only the winner."""
+    given |= {"try_": tried, "from_dpo": from_dpo, "push": push, "repo": repo, "public": public}
+    deliver_with_progress(lambda watch: grpoctl.sweep(**given, on_progress=watch), json, _print_train)
 
 
 def _print_train(result: dict[str, Any]) -> None:

@@ -60,6 +60,10 @@ def _print(run: dict[str, Any], wanted: int) -> None:
         line(run["error"], "red")
     if run["status"] in ("interrupted", "failed"):
         line(f"To go on: grpoctl resume {run['name']}")
+    if run["status"] == "paused":
+        line(
+            f"Its sweep paused it at step {run['result']['steps']}. To finish and test it: grpoctl resume {run['name']}"
+        )
     if run["status"] == "missing":
         line("Its folder was removed, with any checkpoints. Its episodes and metrics are still here.", "yellow")
         line(f"To make it again: grpoctl resume {run['name']}\nTo forget the run: grpoctl rm {run['name']}")
@@ -70,7 +74,7 @@ def _print(run: dict[str, Any], wanted: int) -> None:
     for row in reward_curve(run["metrics"]):
         line(row)
     print_result(run["result"] or {})
-    if run["mean_reward"] is not None and run["success_rate"] is None:
+    if run["kind"] != "sweep" and run["mean_reward"] is not None and run["success_rate"] is None:
         line(f"It has no success rate. To define one: grpoctl rescore {run['name']} --success 'NAME>=X'", "dim")
     for finding in run["findings"]:
         line(f"Finding: {finding['name']}", "bold yellow")

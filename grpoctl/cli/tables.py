@@ -8,7 +8,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from ..core.figures import interval, number
+from ..core.figures import interval, number, setting
 from ..display.console import line, out, plain
 from ..reporting.verdicts import errors_left_out, headline
 
@@ -126,7 +126,33 @@ def print_difference(difference: Mapping[str, Any], metric: str = "reward", *sid
         line("The interval leaves out 0, but the verdict goes by the p-value, which is stricter here.", "dim")
 
 
+def _print_standings(sweep: Mapping[str, Any]) -> None:
+    runs = sweep["runs"]
+    headers = ["run", *runs[0]["settings"], "step", sweep["metric"], "minus best [95%]", "verdict"]
+    print_table(headers, map(_standing, runs))
+    line(
+        "On val, against the best at the same step. Verdicts allow for the number of candidates; intervals do not.",
+        "dim",
+    )
+    for row in runs:
+        if row["error"]:
+            line(f"{row['run']} failed: {row['error'].splitlines()[0]}", "yellow")
+    line(f"Best: {sweep['best']}. The sweep took {sweep['steps']} of {sweep['steps_in_full']} steps.", "bold")
+    if {row["verdict"] for row in runs} == {"best", "within noise"}:
+        line("No candidate differs from it beyond noise. More val tasks or --steps may tell them apart.", "yellow")
+
+
+def _standing(row: Mapping[str, Any]) -> list[object]:
+    change = row["difference"]
+    figures = [number(row["score"]), change and _change(change)]
+    solved = f", solved at step {row['steps']}" if row["ended"] == "solved" else ""
+    return [row["run"], *map(setting, row["settings"].values()), row["step"], *figures, row["verdict"] + solved]
+
+
 def print_result(result: Mapping[str, Any]) -> None:
+    if "winner" in result:
+        _print_standings(result)
+        print_result(result["winner"])
     if "mean_reward" in result:
         print_sources({f"{result['run']} ({result['split']})": result})
     if result.get("ended") == "solved":

@@ -1,5 +1,6 @@
 """Numbers as people read them, in the terminal, the report and the card."""
 
+import json
 import re
 
 
@@ -15,3 +16,8 @@ def number(value: float | None, form: str = ".3f") -> str:
 
 def interval(mean: float | None, low: float | None = None, high: float | None = None, form: str = ".3f") -> str:
     return number(mean, form) + (f" [{number(low, form)}, {number(high, form)}]" if low is not None else "")
+
+
+def setting(value: object) -> str:
+    """A setting's value as `--set` takes it."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

@@ -18,6 +18,7 @@ from ..learning.advantages import group_has_signal
 from ..registry.episodes import EpisodeStore
 from ..registry.home import Home
 from ..registry.runs import TRAINING_KINDS, Run, get_run
+from ..registry.sweeps import refuse_sweep
 from ..reporting.statistics import Tally
 from ..reporting.weighting import combined
 from ..rollout.grading.judge import SCORE
@@ -96,6 +97,7 @@ def _weights(source: Run) -> Layer:
 
 
 def check_source(home: Home, source: Run) -> None:
+    refuse_sweep(source)
     if source.status == "running":
         raise UsageError(f"{source.name} is running. Wait for it, or stop it first.")
     if not EpisodeStore(home, source.name).count():

@@ -5,7 +5,7 @@ A `checkpoint` is a folder that stock PEFT or transformers loads. A `state` is w
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..core.mixture import metric_prefix, metrics_of
@@ -23,10 +23,10 @@ def validation_metric(name: str) -> str:
     return f"val/{name}" if name in ("reward", "success") else f"val/reward/{name}"
 
 
-def validation_scores(home: Home, run: Run) -> dict[int, tuple[float, float]]:
+def validation_scores(home: Home, run: Run, rivals: Sequence[Run] = ()) -> dict[int, tuple[float, float]]:
     """For each validated step, its score and minus its unscored episodes, so that a higher pair is a better one.
 
-    A mixture's score is the weighted mean of its sources' scores.
+    A mixture's score is the weighted mean of its sources' scores, in units that it shares with its `rivals`.
     """
     chosen, metrics = run.settings["checkpoint"], read_metrics(home, run.name)
     if not run.weights:
@@ -37,7 +37,8 @@ def validation_scores(home: Home, run: Run) -> dict[int, tuple[float, float]]:
     steps = set.intersection(*map(set, scores.values())) if scores else set()
     factors = {name: weights[name] / sum(map(weights.__getitem__, scores)) for name in scores}
     if chosen["metric_for_best_model"] == "reward":
-        factors = {name: factor / _unit(reward_span(home, run.name, name, steps)) for name, factor in factors.items()}
+        spans = {name: max(reward_span(home, each.name, name, steps) for each in (run, *rivals)) for name in factors}
+        factors = {name: factor / _unit(spans[name]) for name, factor in factors.items()}
     return {
         step: (
             math.fsum(factors[name] * own[step][0] for name, own in scores.items()),

@@ -29,7 +29,7 @@ def follow_run(home: Home, name: str, on_progress: OnProgress) -> None:
             if (event.stage, event.done) not in reported:
                 reported.add((event.stage, latest := event.done))
                 on_progress(event)
-        if run.kind not in TRAINING_KINDS and count != (count := store.count()):
+        if run.kind not in (*TRAINING_KINDS, "sweep") and count != (count := store.count()):
             log.info(f"{count} episodes stored")
 
 

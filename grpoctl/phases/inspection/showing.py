@@ -88,9 +88,11 @@ def sql(text: str) -> list[dict[str, Any]]:
 
 def with_full_paths(home: Home, result: dict[str, Any]) -> dict[str, Any]:
     """Make a result's paths absolute. They are stored relative to the home, so that it can be moved."""
+    plots = [str(home.path / plot) for plot in result.get("plots", [])]
+    if "winner" in result:
+        return result | {"winner": with_full_paths(home, result["winner"]), "plots": plots}
     if "adapter" not in result:
         return result
-    plots = [str(home.path / plot) for plot in result.get("plots", [])]
     return result | {"adapter": str(home.path / result["adapter"]), "plots": plots}
 
 
@@ -104,13 +106,14 @@ def _narrowed(wanted: Filter, run: Run, store: EpisodeStore) -> Filter:
 
 
 def _headline(home: Home, run: Run) -> dict[str, Any]:
-    figures = (run.result or {}).get("test") or run.result or {}
+    result = (run.result or {}).get("winner") or run.result or {}
+    figures = result.get("test") or result
     return {
         **{key: getattr(run, key) for key in ("name", "kind", "env", "model", "parent", "parent_step")},
         "status": shown_status(home, run),
         "created_at": run.created_at,
         **{key: figures.get(key) for key in ("mean_reward", "success_rate", "success_rate_all", "errors", "unscored")},
-        "worse_sources": ((run.result or {}).get("difference") or {}).get("worse_sources", []),
+        "worse_sources": (result.get("difference") or {}).get("worse_sources", []),
     }
 
 

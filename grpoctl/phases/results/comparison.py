@@ -18,6 +18,7 @@ from ...registry.episodes import EpisodeStore
 from ...registry.files import store_drawn
 from ...registry.home import Home, open_home
 from ...registry.runs import TRAINING_KINDS, Run, all_runs, find_run, get_run
+from ...registry.sweeps import refuse_sweep
 from ...reporting.differences import ALPHA, tasks_needed
 from ...reporting.result_plots import comparison
 from ...reporting.statistics import pass_chances
@@ -42,6 +43,8 @@ def compare(
     """Compare each of the other `refs` with the first. With `asked`, they all play under those settings."""
     first, *others = refs
     with open_home() as home:
+        for run in filter(None, (find_run(home, ref.partition("@")[0]) for ref in refs)):
+            refuse_sweep(run)
         if asked:
             pairs: Iterable[tuple[Side, Side]] = _played_as_asked(home, refs, asked, on_progress)
         else:

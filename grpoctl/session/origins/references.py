@@ -12,6 +12,7 @@ from ...registry.checkpoints import best_checkpoint, shipped_checkpoint
 from ...registry.files import Stored, digest, stored_files
 from ...registry.home import Home
 from ...registry.runs import TRAINING_KINDS, Run, all_runs, find_run, get_run
+from ...registry.sweeps import refuse_sweep
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 TEMPLATE_FILE = "chat_template.jinja"
@@ -75,6 +76,7 @@ def played_in(home: Home, run: Run) -> Run:
 
 
 def _in_run(home: Home, run: Run, which: str) -> Reference:
+    refuse_sweep(run)
     if which == "0" and run.played_as in TRAINING_KINDS:
         return _start_of(home, played_in(home, run))
     if run.kind not in TRAINING_KINDS and which in ("", "0"):
