@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from grpoctl import Env, Message, Split, Step, Task, UsageError, content_id, prompt_of, read_tasks
+from grpoctl import Env, Image, Message, Split, Step, Task, UsageError, content_id, prompt_of, read_tasks
 
 Splits = dict[Split, list[Task]]
 
@@ -49,10 +49,15 @@ class Prompts(Env):
         return read_tasks(path, self.context.data)
 
     def identity(self, task: Task) -> object:
-        """What keeps tasks in one split: a prompt that differs only in case, spacing, Unicode form or being a chat."""
+        """What keeps tasks in one split: a prompt that differs only in case, spacing, Unicode form or being a chat.
+
+        Other images make it another prompt.
+        """
         prompt = task.data["prompt"]
         texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
-        return [unicodedata.normalize("NFKC", text).casefold().split() for text in texts]
+        images = task.data.get("images")
+        shown = [image for image in images if isinstance(image, Image)] if isinstance(images, list) else []
+        return [*(unicodedata.normalize("NFKC", text).casefold().split() for text in texts), *shown]
 
     def prompt(self, task: Task) -> list[Message]:
         return prompt_of(task)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .api.serving import serve, serving
     from .core.env import Context, Env, Step
     from .core.errors import RunError, UsageError
+    from .core.images import Image
     from .core.messages import Message
     from .core.progress import Progress
     from .core.seeds import content_id
@@ -35,6 +36,7 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 _MODULES = {
     "Context": "core.env",
     "Env": "core.env",
+    "Image": "core.images",
     "LLM": "rollout.agents.llm",
     "Message": "core.messages",
     "Progress": "core.progress",
@@ -77,6 +79,7 @@ __all__ = [
     "LLM",
     "Context",
     "Env",
+    "Image",
     "Message",
     "Progress",
     "RunError",

@@ -80,6 +80,8 @@ class RewardModel:
         replies = [m["content"] for m in said if m["role"] == "assistant"]
         if self._reads == "reply":
             return (replies[-1] if replies else "",)
+        if any(message.get("images") for message in [*shown, *completion]):
+            raise UsageError("A reward model is shown no images. Use --judge, or give it the argument reads=reply.")
         if self._tokenizer.chat_template:
             tools = shown[0].pop("tools", None) if shown else None
             return (self._tokenizer.apply_chat_template([*shown, *said], tools=tools, tokenize=False),)

@@ -10,8 +10,10 @@ from rich.text import Text
 import grpoctl
 
 from ..core.figures import number
-from ..core.messages import QUOTED
+from ..core.images import Image
+from ..core.messages import QUOTED, Message
 from ..core.mixture import metrics_of
+from ..core.places import IMAGES, home_path
 from ..display.console import line, out, plain
 from .curve import reward_curve
 from .options import Json
@@ -131,7 +133,9 @@ def _print_messages(episode: dict[str, Any]) -> None:
             f"{message['role']} (quoted by the agent)" if message.get(QUOTED) else role,
             ROLE_STYLES.get(message["role"], "bold"),
         )
-        line(textwrap.indent(plain(message["content"]).plain, "  "))
+        parts = Message.of(message).parts
+        text = "".join(f"[image {home_path() / IMAGES / part}]" if isinstance(part, Image) else part for part in parts)
+        line(textwrap.indent(plain(text).plain, "  "))
 
 
 def _print_tokens(spans: list[dict[str, Any]]) -> None:

@@ -21,7 +21,12 @@ FIELDS = {
     for name, field in holder.annotation.model_fields.items()  # type: ignore[union-attr]
 }
 # These hold a user's own keys, which merge one by one.
-OPEN = {"env.args": "KEY", "reward.args": "NAME.KEY", "rollout.chat_template_kwargs": "KEY"}
+OPEN = {
+    "env.args": "KEY",
+    "reward.args": "NAME.KEY",
+    "rollout.chat_template_kwargs": "KEY",
+    "model.processor_kwargs": "KEY",
+}
 OPEN_DEPTH = {setting: 3 + keys.count(".") for setting, keys in OPEN.items()}
 
 

@@ -1,10 +1,13 @@
 """Chat messages, and the thinking in them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, groupby, zip_longest
 from typing import Any
 
+from .images import Image
+from .parts import read_part
 from .thinking import END_THINK, GEMMA, THINK, with_tags
 
 TEMPLATE_ARGS = "chat_template_kwargs"
@@ -23,33 +26,75 @@ CALLS = "native_calls"
 QUOTED = "quoted"
 """True in the `extra` of an assistant message that an agent gave, and that was not sampled in this place."""
 
+IMAGE_PLACE = "\ufffc"
+"""Unicode's object replacement character. It stands for each image in the content of a message that has any."""
+
 # Fenced code and tool calls are matched only to be passed over: a tag in one is text.
 _TAGS = re.compile(r"</?think>|```.*?(?:```|\Z)|<(tool_call|function)[>=].*?(?:</\1>|\Z)", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Message:
-    """One chat message. `extra` holds any other keys, such as `name` or `tool_calls`, for the chat template."""
+    """One chat message. `extra` holds any other keys, such as `name` or `tool_calls`, for the chat template.
+
+    `images` takes whatever `Image.of` does. They go before the text, unless `content` has a U+FFFC for each. In the
+    dict form, the content may also be a list of text and image parts.
+    """
 
     role: str
     content: str
     extra: Mapping[str, Any] = field(default_factory=dict)
+    images: Sequence[Any] = ()
+
+    def __post_init__(self) -> None:
+        given = self.images
+        if isinstance(self.extra, Mapping) and "images" in self.extra:
+            extra = dict(self.extra)
+            given = extra.pop("images") or given
+            object.__setattr__(self, "extra", extra)
+        images = tuple(map(Image.of, given if isinstance(given, list | tuple) else [given]))
+        object.__setattr__(self, "images", images)
+        if images and self.content.count(IMAGE_PLACE) != len(images):
+            object.__setattr__(self, "content", IMAGE_PLACE * len(images) + _without_places(self.content))
+
+    @classmethod
+    def from_parts(
+        cls, role: str, parts: Iterable[str], extra: Mapping[str, Any] | None = None, between: str = ""
+    ) -> "Message":
+        """A message of texts and `Image`s, in their order. Texts in a row are joined by `between`."""
+        runs = [(is_image, list(run)) for is_image, run in groupby(parts, lambda part: isinstance(part, Image))]
+        images = [image for is_image, run in runs if is_image for image in run]
+        plain = _without_places if images else str
+        content = "".join(IMAGE_PLACE * len(run) if is_image else plain(between.join(run)) for is_image, run in runs)
+        return cls(role, content, extra or {}, images)
 
     @classmethod
     def of(cls, value: "Message | Mapping[str, Any]") -> "Message":
         """Accept a message or its dict form."""
         if isinstance(value, Mapping):
             extra = {key: item for key, item in value.items() if key not in ("role", "content")}
-            value = cls(value.get("role", ""), value.get("content") or "", extra)
+            role, content = value.get("role", ""), value.get("content") or ""
+            if isinstance(content, list):
+                first = cls(role, "", extra)
+                value = cls.from_parts(role, [*first.images, *map(read_part, content)], first.extra)
+            else:
+                value = cls(role, content, extra)
         if not (isinstance(value, cls) and value.role and isinstance(value.content, str)):
             raise TypeError(f"a message needs a role and a string as its content, not {value!r:.200}")
         return value
 
     def to_dict(self) -> dict[str, Any]:
-        return {"role": self.role, "content": self.content, **self.extra}
+        images = {"images": list(self.images)} if self.images else {}
+        return {"role": self.role, "content": self.content, **images, **self.extra}
 
     def __getitem__(self, key: str) -> Any:
         return self.to_dict()[key]
+
+    @property
+    def parts(self) -> list[str]:
+        """Its texts and its `Image`s, in their order."""
+        texts = self.content.split(IMAGE_PLACE) if self.images else [self.content]
+        return list(filter(None, chain.from_iterable(zip_longest(texts, self.images))))
 
     @property
     def thought(self) -> str:
@@ -72,6 +117,10 @@ class Message:
     @property
     def _parsed(self) -> tuple[str, str]:
         return _thought_and_text(tagged(self)) if self.role == "assistant" else ("", self.content)
+
+
+def _without_places(text: str) -> str:
+    return text.replace(IMAGE_PLACE, "\ufffd")
 
 
 def _thought_and_text(content: str) -> tuple[str, str]:

@@ -55,6 +55,8 @@ class DataSettings(Section):
     eval_path: str | None = about(None, "A file that is the `val` split.")
     prompt: Text | None = about(None, "The prompt's column, or text with `{column}` places. Unset: by the layout.")
     answer: str | None = about(None, "The column that rewards get as `answer`. Unset: by the layout. Empty: no other.")
+    images: str | None = about(None, "The column of a row's images. Unset: `images` or `image`. Empty: none.")
+    fetch_images: bool = about(False, "Download the images that a file's rows name by URL.")
     continue_final_message: bool = about(False, "An assistant message that ends a prompt is the start of the reply.")
     holdout: Annotated[float, Field(ge=0, lt=0.5)] = about(
         0.1, "The share of a file that training holds out for `val`, and again for `test`. 0 evaluates nothing."
@@ -120,6 +122,9 @@ class ModelSettings(Section):
     revision: str | None = about(None, "The Hub commit. A run stores the one it used.")
     adapter: str | None = about(None, "The REF of the adapter to start from.")
     chat_template: str | None = about(None, "A Jinja file that replaces the tokenizer's chat template.")
+    processor_kwargs: dict[str, Any] = about(
+        {}, "Options of the model's image processor, such as `do_image_splitting`."
+    )
     trust_remote_code: bool = about(False, "Run code that comes with the model.")
     device: Literal["auto", "cpu", "cuda", "mps"] = about("auto", "`auto` is CUDA, else Apple's GPU, else the CPU.")
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = about(
@@ -138,6 +143,7 @@ class LoraSettings(Section):
     targets: list[str] = about(["all-linear"], "Names of the layers to adapt.")
     use_rslora: bool = about(False, "Scale by alpha / sqrt(r).")
     router: bool = about(False, "Also adapt a mixture of experts' router.")
+    vision: bool = about(False, "Also adapt the vision tower and its projector, which then run in every pass.")
     stack: bool = about(False, "Freeze the starting adapter and train a new LoRA on top, instead of continuing it.")
 
 

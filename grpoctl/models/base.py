@@ -11,10 +11,12 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 
 from ..core.errors import UsageError, import_extra
+from ..core.images import FAMILIES
 from ..core.progress import log
 from ..core.settings import ModelSettings
 from .devices.room import needing_memory
 from .unsloth_loader import load_with_unsloth
+from .vision import Vision, open_vision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 TEMPLATE_FILE = "chat_template.jinja"
@@ -23,7 +25,10 @@ VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 @dataclass(frozen=True)
 class Base:
-    """A base model, unloaded. `revision` is a Hub commit. With `added_tokens`, the tokenizer is an adapter's."""
+    """A base model, unloaded. `revision` is a Hub commit. With `added_tokens`, the tokenizer is an adapter's.
+
+    `vision` is its image processor, or why it cannot be shown images.
+    """
 
     name: str
     revision: str | None
@@ -31,10 +36,17 @@ class Base:
     tokenizer: Any
     stop_ids: frozenset[int]
     added_tokens: bool = False
+    vision: Vision | str = "the model reads only text."
 
     @property
     def context_limit(self) -> int:
         return int(getattr(self.config.get_text_config(), "max_position_embeddings", None) or 2**20)
+
+    def save_processing(self, folder: Path) -> None:
+        """Save what a whole model needs beside its weights."""
+        if isinstance(self.vision, Vision):
+            self.vision.processor.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
 
 
 def describe_base(settings: ModelSettings, start: Path | None = None) -> Base:
@@ -57,6 +69,10 @@ def describe_base(settings: ModelSettings, start: Path | None = None) -> Base:
         raise UsageError(f"Cannot load the model {name!r}: {str(error).strip().splitlines()[0]}\n{cure}") from error
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         cache_argument(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
+    vision = open_vision(name, config, source, settings.processor_kwargs)
+    if isinstance(vision, Vision):
+        tokenizer.chat_template = vision.processor.chat_template or tokenizer.chat_template
+        vision = vision if settings.loader == "transformers" else "unsloth is shown none. Leave out model.loader."
     if own := start and _adapter_tokenizer(start, tokenizer, settings):
         tokenizer = own
     if settings.chat_template:
@@ -68,7 +84,7 @@ def describe_base(settings: ModelSettings, start: Path | None = None) -> Base:
     except OSError:
         declared = getattr(config.get_text_config(), "eos_token_id", None)
     stops = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])}
-    return Base(name, revision, config, tokenizer, frozenset(stops - {None}), bool(own))
+    return Base(name, revision, config, tokenizer, frozenset(stops - {None}), bool(own), vision)
 
 
 def _adapter_tokenizer(folder: Path, usual: Any, settings: ModelSettings) -> Any:
@@ -89,6 +105,19 @@ def _adapter_tokenizer(folder: Path, usual: Any, settings: ModelSettings) -> Any
 def body(model: Any) -> Any:
     """The model without its head. Llama 4's text model gives itself as its `base_model`."""
     return model.model if model.base_model is model else model.base_model
+
+
+def text_body(model: Any) -> Any:
+    """The language model of a multimodal model, without its head. Of any other model, its body."""
+    inner = body(model)
+    return next((getattr(inner, name) for name in ("language_model", "text_model") if hasattr(inner, name)), inner)
+
+
+def vision_modules(model: Any) -> set[str]:
+    """The names of a multimodal model's modules outside its language model: towers, projectors, and all in them."""
+    inner, text = body(model), text_body(model)
+    beside = {module for child in inner.children() if child is not text for module in child.modules()}
+    return {name for name, module in model.named_modules() if module in beside} if text is not inner else set()
 
 
 def cache_argument(model: Any) -> str:
@@ -115,8 +144,10 @@ def load_weights(base: Base, settings: ModelSettings, folder: Path | None = None
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=DTYPES[settings.dtype]
         )
+    sees = base.config.model_type in FAMILIES
+    loader = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = loader.from_pretrained(
             folder or base.name,
             revision=None if folder else base.revision,
             trust_remote_code=settings.trust_remote_code,

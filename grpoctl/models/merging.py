@@ -7,13 +7,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..core.images import FAMILIES
 from ..core.settings import ModelSettings
 from .adapters import attach
 from .base import DTYPES, TEMPLATE_FILE, Base, describe_base, load_weights
 from .network import Row
 from .policy import Policy
 
-PROBE = [{"role": "user", "content": "Why is the sky blue? Answer in one sentence, then count from 1 to 20."}]
+PROBE = "Why is the sky blue? Answer in one sentence, then count from 1 to 20."
 
 
 def merge(settings: ModelSettings, adapter: Path, folder: Path, rows: Sequence[Row]) -> dict[str, float]:
@@ -29,7 +30,8 @@ def merge(settings: ModelSettings, adapter: Path, folder: Path, rows: Sequence[R
     )
     base = describe_base(settings, adapter)
     if not rows:
-        ids = base.tokenizer.apply_chat_template(PROBE, return_dict=False)
+        content = [{"type": "text", "text": PROBE}] if base.config.model_type in FAMILIES else PROBE
+        ids = base.tokenizer.apply_chat_template([{"role": "user", "content": content}], return_dict=False)
         rows = [(ids, range(1, len(ids)))]
     trained = _logprobs(base, settings, adapter, rows)
     _save_merged(base, settings, adapter, folder)
@@ -56,4 +58,4 @@ def _save_merged(base: Base, settings: ModelSettings, adapter: Path, folder: Pat
         getattr(head, "base_layer", head).weight = torch.nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = False  # Or the change to one would reach the other.
     wrapped.merge_and_unload().save_pretrained(folder)
-    base.tokenizer.save_pretrained(folder)
+    base.save_processing(folder)

@@ -16,8 +16,10 @@ from ..core.settings import LoraSettings, ModelSettings
 from .adapters import attach, save_adapter
 from .base import DTYPES, TEMPLATE_FILE, Base, load_weights
 from .devices.half_lora import compute_lora_in_base_precision
+from .image_embedding import embed_images
 from .network import Network
 from .sharding import joined, own_part, shard, share_of
+from .vision import Vision
 
 _versions = itertools.count()
 
@@ -57,6 +59,8 @@ class Policy:
                 compute_lora_in_base_precision(model)
         if adapter and base.added_tokens:
             _check_added_tokens(base, adapter, model.config.get_text_config().vocab_size)
+        if isinstance(base.vision, Vision):
+            embed_images(model, base.vision)
         if shards > 1:
             shard(model, settings.device, shards)
         self.network = Network(model, DTYPES[settings.dtype], settings.share_prefixes, sharded=shards > 1)
@@ -143,7 +147,7 @@ class Policy:
                 (folder / TEMPLATE_FILE).write_text(self.base.tokenizer.chat_template, encoding="utf-8")
         else:
             self.network.model.save_pretrained(folder, state_dict=whole)
-            self.base.tokenizer.save_pretrained(folder)
+            self.base.save_processing(folder)
 
 
 def _check_added_tokens(base: Base, adapter: Path, rows: int) -> None:

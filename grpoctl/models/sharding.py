@@ -1,7 +1,7 @@
 """FSDP2: each process holds a shard of the decoder layers, and gathers one layer at a time.
 
-The embeddings, the head and any LoRA stay whole in every process. They are small, and the head is called a varying
-number of times, which sharded weights would not allow.
+The embeddings, the head, any LoRA and any vision tower stay whole in every process. They are small, and the head and
+the tower are called a varying number of times, which sharded weights would not allow.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..core.errors import UsageError
-from .base import body
+from .base import body, text_body
 
 
 def shard(model: Any, device: str, processes: int) -> None:
@@ -18,7 +18,7 @@ def shard(model: Any, device: str, processes: int) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    layers = [module for module in text_body(model).modules() if isinstance(module, GradientCheckpointingLayer)]
     if not layers:
         raise UsageError(f"{type(model).__name__} has no layers that FSDP2 can shard. Use --set train.sharding=ddp.")
     shared = {p for layer in layers for name, p in layer.named_parameters() if "lora_" not in name}

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from ..core.errors import UsageError, unknown
 from ..core.progress import log
 from ..core.settings import LoraSettings
+from .base import vision_modules
 
 LAYERS = (nn.Linear, Conv1D, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 # PEFT refuses `out_proj` in these, since their fused kernels read its weight and would pass a LoRA by.
@@ -18,7 +19,10 @@ FUSED_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 def lora_config(model: Any, settings: LoraSettings) -> Any:
     """PEFT's config, with each layer named, so that a target that matches nothing is an error, and a router opt-in."""
-    modules = dict(model.named_modules())
+    towers = vision_modules(model)
+    if settings.vision and not towers:
+        log.warning("lora.vision has no effect: the model is loaded without a vision tower.")
+    modules = {name: module for name, module in model.named_modules() if settings.vision or name not in towers}
     routers = [
         name
         for name, module in modules.items()
@@ -37,6 +41,8 @@ def lora_config(model: Any, settings: LoraSettings) -> Any:
             matches = [name for name in linear if modules[name] is not head and name not in routers + bypassed]
         else:
             matches = [name for name in candidates if f".{name}".endswith(f".{target}")]
+        if not matches and not settings.vision and any(f".{name}".endswith(f".{target}") for name in towers):
+            raise UsageError(f"The LoRA target {target} is only in the vision tower. Add --set lora.vision=true")
         if not matches:
             raise unknown("LoRA target", target, {"all-linear", *map(_leaf, candidates)})
         if idle := [name for name in matches if name in bypassed]:

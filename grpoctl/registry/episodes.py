@@ -7,11 +7,11 @@ from itertools import groupby
 from typing import Any, Literal
 
 from ..core.episode import Episode, Turn
-from ..core.messages import Message
 from ..core.progress import log
 from ..core.scrubbing import SCRUBBED, scrubbed, scrubbed_error
 from ..core.task import Split, Task
 from .home import Home, to_json
+from .images import store_images, stored_message
 
 GRADE = ("graded", "reward", "success", "outcome", "parts", "error", "info")
 ORDER = "step, split, group_index, sample"
@@ -38,6 +38,7 @@ class EpisodeStore:
 
     def add(self, *episodes: Episode) -> None:
         """Store episodes as they ended. One that is already there stays as it is."""
+        store_images(self._home, episodes)
         with self._home.transaction() as db:
             for episode in episodes:
                 task, data = episode.task, to_json(scrubbed(dict(episode.task.data)))
@@ -217,7 +218,7 @@ def _episode(row: Any) -> Episode:
     return Episode(
         task=_task(row),
         **place_and_grade(row),
-        messages=tuple(map(Message.of, scrubbed(json.loads(row["messages"])))),
+        messages=tuple(map(stored_message, scrubbed(json.loads(row["messages"])))),
         turns=tuple(
             Turn(tuple(turn["prompt_ids"]), tuple(turn["reply_ids"]), tuple(turn["logprobs"]), turn["restart"])
             for turn in json.loads(row["turns"])

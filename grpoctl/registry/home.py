@@ -12,13 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import RunError, UsageError
+from ..core.places import home_path
 from . import schema
 
 BUSY_SECONDS = 120
-
-
-def home_path() -> Path:
-    return Path(os.environ.get("GRPOCTL_HOME") or "artifacts").expanduser().resolve()
 
 
 def home_exists() -> bool:

@@ -33,6 +33,7 @@ PHRASES = {
     "examples": "the examples",
     "episodes": "the episodes of {}",
     "tasks": "the {} tasks",
+    "images": "the images in the {} split",
 }
 """Each kind of input in words. These were its key in 0.1.0, and `show --json` keeps them: add, but never reword."""
 

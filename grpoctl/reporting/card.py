@@ -31,6 +31,7 @@ class Card:
     """What a model card says. `adapter` is the adapter's configuration, and None for a whole model.
 
     `result` is of these weights, or None. `embeddings` counts the tokens that an adapter brings embeddings for.
+    A model that `sees` images has a processor, and a class of its own.
     """
 
     title: str
@@ -39,6 +40,7 @@ class Card:
     base_is_local: bool
     adapter: Mapping[str, Any] | None
     own_template: bool
+    sees: bool = False
     own_tokenizer: bool = False
     embeddings: int | None = None
     gap: Mapping[str, float] | None = None

@@ -6,7 +6,8 @@ from typing import Any
 
 from ..core.env import Env
 from ..core.errors import UsageError
-from ..core.messages import PREFILL, PROMPT_KEYS, TEMPLATE_ARGS, Message, unmarked
+from ..core.messages import IMAGE_PLACE, PREFILL, PROMPT_KEYS, TEMPLATE_ARGS, Message, unmarked
+from ..core.parts import for_openai
 from ..core.settings import RolloutSettings
 from .endpoint import ContextOverflow, Endpoint
 from .players import Reply
@@ -59,8 +60,15 @@ def _conversation(messages: Sequence[Message], tools: bool) -> list[dict[str, An
     """The messages for the API, where calls and results must pair up by id. What does not pair goes as text."""
     sent: list[dict[str, Any]] = []
     unanswered: list[str] = []
+    held: list[str] = []  # Only a user's message takes images, so the others' follow in one.
     for place, message in enumerate(messages):
-        entry = unmarked(message.to_dict(), *PROMPT_KEYS)
+        entry = unmarked(message.to_dict(), *PROMPT_KEYS, "images")
+        if message.images and message.role == "user":
+            entry["content"] = for_openai(message.parts)
+        elif message.images:
+            held += message.images
+            message = Message(message.role, message.content.replace(IMAGE_PLACE, "[image, below]"))
+            entry["content"] = message.content
         if message.role == "assistant" and tools:
             parsed = read_plain(message.content)
             calls = [call["function"] for call in parsed.extra["tool_calls"]]
@@ -76,4 +84,7 @@ def _conversation(messages: Sequence[Message], tools: bool) -> list[dict[str, An
         elif message.role == "tool" and "tool_call_id" not in entry:
             entry = {"role": "user", "content": f"Result: {message.content}"}
         sent.append(entry)
+        if held and [later.role for later in messages[place + 1 : place + 2]] != ["tool"]:
+            sent.append({"role": "user", "content": for_openai(held)})
+            held = []
     return sent

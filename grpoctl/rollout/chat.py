@@ -16,6 +16,7 @@ from ..core.progress import log
 from ..core.settings import RolloutSettings
 from ..core.thinking import END_THINK, OWN_MARKS, THINK
 from .samplers.sampler import StopStrings, cut_at
+from .sight import Sight, in_parts, takes_only_parts
 from .template_arguments import TemplateArguments
 from .tools import ToolFormat, Tools, after_calls, after_opening, read_plain, without_calls, write_plain
 
@@ -50,9 +51,16 @@ class Chat:
     _lock = threading.Lock()  # The chats of a mixture's sources share a tokenizer.
 
     def __init__(
-        self, tokenizer: Any, stop_ids: frozenset[int], max_context: int, settings: RolloutSettings | None = None
+        self,
+        tokenizer: Any,
+        stop_ids: frozenset[int],
+        max_context: int,
+        settings: RolloutSettings | None = None,
+        sight: Sight | None = None,
     ) -> None:
         self.tokenizer = tokenizer
+        self._sight = sight or Sight()
+        self._only_parts = takes_only_parts(tokenizer)
         self.max_context = max_context
         self._settings = settings = settings or RolloutSettings()
         self.stop = self.stopping()
@@ -84,13 +92,15 @@ class Chat:
         shown, own = split_prefill(messages)
         text = self._render(shown, self._arguments_of(shown)) + (own or self._settings.prefill or "")
         # No token is shorter than a byte, so most prompts need no tokenizing.
-        return len(text.encode(errors="replace")) < self.max_context // 2 or self.length(messages) < self.max_context
+        most = len(text.encode(errors="replace")) + self._sight.most_tokens(shown)
+        return most < self.max_context // 2 or self.length(messages) < self.max_context
 
     def opening(self, messages: Sequence[Message], prefill: bool = True) -> Cue:
         """Open a context with a prompt. The prompt's own prefill stands above the run's."""
         shown, own = split_prefill(messages)
         arguments = self._arguments_of(shown)
-        return self._cue(self._render(shown, arguments), own, arguments, prefill)
+        cue = self._cue(self._render(shown, arguments), own, arguments, prefill)
+        return replace(cue, ids=self._sight.expanded(cue.ids, shown))
 
     def continuation(
         self, reply_ids: Sequence[int], messages: Sequence[Message], last: Cue | None = None, prefill: bool = True
@@ -104,12 +114,13 @@ class Chat:
         cue = self._cue(text, own, arguments, prefill)
         if ending in (self._closing, [self._call_end]) and cue.ids[:1] == self._between_turns:
             ending = ending and self._between_turns  # The reply has ended, with the marker that a model writes.
-        return replace(cue, ids=cue.ids[len(ending) :]) if cue.ids[: len(ending)] == ending else cue
+        ids = cue.ids[len(ending) :] if cue.ids[: len(ending)] == ending else cue.ids
+        return replace(cue, ids=self._sight.expanded(ids, shown))
 
     def reply(self, cue: Cue, reply_ids: Sequence[int]) -> Message:
         """What was sampled after `cue`, from the prefill on and up to any stop string."""
         # Some tokenizers drop the space that begins a text, so a prefill's last ids are decoded with what follows.
-        lead = cue.ids[-8:] if cue.prefill else []
+        lead = [id_ for id_ in cue.ids[-8:] if id_ >= 0] if cue.prefill else []
         text = self.text([*lead, *reply_ids]).removeprefix(self._decode(lead))
         content = cue.prefill + cut_at(text, [*self._settings.stop, *cue.stop])
         return Message("assistant", content, {IN_THOUGHT: True} if opens_thought(cue.text) else {})
@@ -178,6 +189,7 @@ class Chat:
     @cached_property
     def _takes_system(self) -> bool:
         shown = [{"role": "system", "content": REPLY}, {"role": "user", "content": "?"}]
+        shown = [in_parts(message, self._only_parts) for message in shown]
         with suppress(Exception):  # A template is a program, and can raise anything.
             if REPLY in self.tokenizer.apply_chat_template(shown, tokenize=False):
                 return True
@@ -213,19 +225,22 @@ class Chat:
 
     def _render(self, messages: Sequence[Message], arguments: Mapping[str, Any], ask: bool = True) -> str:
         with self._lock:
-            messages = list(map(self._tools.structured, messages))
-        shown = [self._escape(unmarked(message.to_dict(), TEMPLATE_ARGS)) for message in messages]
+            plain = [self._tools.structured(self._sight.marked(message)) for message in messages]
+        shown = [self._escape(unmarked(message.to_dict(), TEMPLATE_ARGS)) for message in plain]
         try:
             with self._lock:
                 shown, tools = self._tools.adapted(shown)
                 if [message["role"] for message in shown[:2]] == ["system", "user"] and not self._takes_system:
                     shown[:2] = [{**shown[1], "content": f"{shown[0]['content']}\n\n{shown[1]['content']}"}]
                 options = {"tools": tools, "tokenize": False, "add_generation_prompt": ask}
-                return str(self.tokenizer.apply_chat_template(shown, **options, **arguments))
+                shown = [in_parts(message, self._only_parts) for message in shown]
+                text = str(self.tokenizer.apply_chat_template(shown, **options, **arguments))
         except TemplateSyntaxError as error:
             raise UsageError(f"The chat template does not render: {error}") from error
         except Exception as error:  # A template is a program, and can raise anything.
             raise UsageError(self._refusal(messages, arguments, error)) from error
+        self._sight.check(text, messages)
+        return text
 
     def _refusal(self, messages: Sequence[Message], arguments: Mapping[str, Any], error: Exception) -> str:
         roles = [message.role for message in messages]

@@ -16,6 +16,7 @@ from ..core.messages import Message, with_system
 from ..core.progress import log
 from ..core.settings import RolloutSettings
 from .players import Player
+from .sight import remark_on_unshown
 from .tools import Tools, read_plain, with_tools
 
 T = TypeVar("T")
@@ -46,6 +47,7 @@ class Play:
         try:
             self.env = env = self.call(make_env)
             self.result = self._scored(self._converse(env, make_player(env)), env.rewarded)
+            remark_on_unshown(self.result)
         except (UsageError, Cancelled, KeyboardInterrupt):
             raise
         except BaseException:  # Also sys.exit(), and asyncio's CancelledError.

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from ..core.env import Env
 from ..core.episode import Turn
 from ..core.errors import UsageError, unknown
+from ..core.images import with_paths
 from ..core.messages import CALLS, Message, split_prefill, tagged, unmarked
 from ..core.seeds import derive_seed
 from ..core.settings import RolloutSettings
@@ -120,7 +121,7 @@ def find_script(name: str, env_class: type[Env]) -> Script:
     if name not in known and not is_users(name):
         raise unknown("policy", name, [*known, "expert", "FILE.py:FUNCTION", "openai:MODEL"])
     function = known.get(name) or find_function(name)
-    return lambda _, messages: _said(function([unmarked(message.to_dict()) for message in messages]))
+    return lambda _, messages: _said(function([with_paths(unmarked(message.to_dict())) for message in messages]))
 
 
 def _said(text: object) -> Reply:

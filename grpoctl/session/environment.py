@@ -120,7 +120,7 @@ class Environment:
             return list(tasks)
         pairs = list(zip(tasks, self.prompts(tasks), strict=True))
         refuse_own_markup(((task.source or task.id, prompt) for task, prompt in pairs if prompt), chat)
-        long = {task.id: task.source or task.id for task, prompt in pairs if prompt and not chat.fits(prompt)}
+        long = {task.id: task.source or task.id for task, prompt in pairs if prompt and not fits(task, prompt, chat)}
         if long:
             named = ", ".join(list(long.values())[:10]) + (", ..." if len(long) > 10 else "")
             message = f"Skipping {len(long)} prompt(s) too long for the context of {chat.max_context} tokens: {named}"
@@ -180,6 +180,12 @@ def open_environment(settings: Settings, owner: str, home: Home) -> Iterator[Env
 def same_task(one: Task, other: Task) -> bool:
     """Whether two tasks with one id are a repeat, and not a clash of ids."""
     return one is other or (one.data == other.data and bool(one.data or one.seed == other.seed))
+
+
+def fits(task: Task, prompt: Sequence[Message], chat: "Chat") -> bool:
+    """Whether a prompt leaves room for a reply. One that cannot be shown at all is refused by its task's row."""
+    with at(task.source or task.id):
+        return chat.fits(prompt)
 
 
 def refuse_own_markup(prompts: Iterable[tuple[str, Sequence[Message]]], chat: "Chat") -> None:

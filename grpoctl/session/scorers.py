@@ -15,6 +15,7 @@ from ..learning.scoring import Scorer, score_locally
 from ..models.base import Base, describe_base
 from ..models.policy import Policy
 from ..models.sharing import bare_copy, leaves_base_alone
+from ..models.vision import Vision
 from ..rollout.samplers.servers import Unreachable, Vllm
 from .origins.distill_source import LocalSource, find_source
 from .origins.provenance import Changed, weights_hash
@@ -51,6 +52,16 @@ def checked_scorer(run_log: RunLog, base: Base, start: Reference, held: ExitStac
     if same_base and source.weights.fingerprint() == start.fingerprint():
         log.warning(f"{source.exact} is the starting policy itself, so it has nothing to teach.")
     return partial(_local, settings, source, theirs, start.folder, same_base)
+
+
+def obstacle_to_images(run_log: RunLog, vision: Vision) -> str | None:
+    """Why the source cannot score contexts with the images of the policy's `vision`, if it cannot."""
+    settings, cure = run_log.settings, "Distil from a local model with the policy's own processor."
+    if settings.distill.server:
+        return f"the server of --distill-from is sent only token ids. {cure}"
+    theirs = _described(find_source(run_log.home, settings.distill.source or "", settings.model)).vision
+    alike = isinstance(theirs, Vision) and theirs.agrees_with(vision)
+    return None if alike else f"{settings.distill.source} does not take images as the policy does. {cure}"
 
 
 def _described(source: LocalSource) -> Base:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from ..core.errors import UsageError
+from ..core.images import names_in
 from ..core.mixture import Name, key_of, shares, sources_of
 from ..core.progress import log
 from ..core.settings import RolloutSettings, Settings
@@ -63,6 +64,8 @@ class TaskSource:
             self._success_checked = True
         if settings.env.has_tools:
             run_log.pin(key_of(self.name, "tools"), self.environment.tools())
+        if images := sorted({name for task in tasks for name in names_in(task.data)}):
+            run_log.pin(key_of(self.name, f"images:{split}"), images)
         run_log.pin(what, [(task.id, dict(task.data)) for task in tasks])
         return tasks
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..core.episode import Episode
 from ..core.errors import UsageError
+from ..core.images import decoded
 from ..core.progress import log
 from ..core.scrubbing import SCRUBBED
 from ..core.seeds import content_id
@@ -72,5 +73,5 @@ def _spans(episode: Episode, decode: Decode) -> list[Span]:
         if spans:
             spans.append({"text": NEW_CONTEXT, "trained": False})
         for trained, places in groupby(range(len(ids)), set(sampled).__contains__):
-            spans.append({"text": decode([ids[place] for place in places]), "trained": trained})
+            spans.append({"text": decoded([ids[place] for place in places], decode), "trained": trained})
     return spans

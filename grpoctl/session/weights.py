@@ -11,6 +11,7 @@ from ..core.mixture import Name, sources_of
 from ..core.progress import log
 from ..core.settings import RolloutSettings
 from ..rollout.samplers.sampler import Sampler
+from ..rollout.sight import SERVED, Sight
 from .origins.references import Reference
 from .run_log import RunLog
 from .settings.sampling import local_sampler, server_sampler
@@ -24,13 +25,14 @@ if TYPE_CHECKING:
     from .replica import Replica
 
 
-def open_chat(base: "Base", settings: RolloutSettings) -> "Chat":
+def open_chat(base: "Base", settings: RolloutSettings, obstacle: str | None = None) -> "Chat":
+    """An `obstacle` says why this run cannot show images, even to a model that takes them."""
     from ..rollout.chat import Chat
 
     max_context = settings.max_context or base.context_limit
     if max_context > base.context_limit:
         raise UsageError(f"rollout.max_context is {max_context}, but {base.name} takes {base.context_limit} tokens.")
-    return Chat(base.tokenizer, base.stop_ids, max_context, settings)
+    return Chat(base.tokenizer, base.stop_ids, max_context, settings, Sight(base.vision, obstacle))
 
 
 class Weights:
@@ -49,8 +51,19 @@ class Weights:
         """The tokenizer, with the prompting of a source or else that of the whole run."""
         if source not in self._chats:
             settings = sources_of(self._run_log.settings).get(source, self._run_log.settings)
-            self._chats[source] = open_chat(self._base, settings.rollout)
+            self._chats[source] = open_chat(self._base, settings.rollout, self._obstacle_to_images)
         return self._chats[source]
+
+    @cached_property
+    def _obstacle_to_images(self) -> str | None:
+        run_log, settings = self._run_log, self._run_log.settings
+        if settings.sampler.kind in ("vllm", "sglang"):
+            return SERVED
+        if isinstance(self._base.vision, str) or not settings.distill.share:
+            return None
+        from .scorers import obstacle_to_images
+
+        return obstacle_to_images(run_log, self._base.vision)
 
     @cached_property
     def _base(self) -> "Base":
@@ -111,9 +124,10 @@ class Weights:
 
     def _try_vllm(self) -> bool:
         self._loaded()  # Its failures are not the server's.
-        cause = "vLLM cannot load an adapter's added tokens."
+        sees = not isinstance(self._base.vision, str)
+        cause = "vLLM would be sent no images." if sees else "vLLM cannot load an adapter's added tokens."
         try:
-            if not self._base.added_tokens:
+            if not (sees or self._base.added_tokens):
                 self._open_servers()
                 return True
         except (RunError, UsageError) as error:

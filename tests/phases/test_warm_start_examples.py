@@ -241,7 +241,7 @@ def refusal(cli, tiny_model, monkeypatch):
         ("sft", {"messages": [user("Q")]}, "no assistant's reply"),
         ("sft", {"messages": [{"by": "human", "value": "Q"}]}, "each have a role"),
         ("sft", {"messages": [user("Q"), assistant("") | {"tool_calls": [{}]}]}, "tool_calls"),
-        ("sft", ROWS[0] | {"images": ["a.png"]}, "images is not supported"),
+        ("sft", ROWS[0] | {"images": ["a.png"]}, "the image 'a.png' cannot be read"),
         ("sft", ROWS[0] | {"label": False}, "label is false"),
         ("sft", ROWS[0] | {"label": "False"}, "label is false"),
         ("sft", {"prompt": [user("Q"), assistant("So")], "completion": "A"}, "would be a second one"),

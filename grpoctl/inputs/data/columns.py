@@ -10,10 +10,12 @@ from string import ascii_uppercase
 from typing import Any
 
 from ...core.errors import UsageError
+from ...core.images import Image
 from ...core.messages import Message, with_system
 from ..text import LINE_BREAK
 from .chats import chat_of, is_chat, refuse_markup, unpacked
 
+PLACE = "<image>"
 CHATS = ("messages", "conversations")
 CHOICES = ("choices", "options")
 SYSTEMS = ("system", "system_prompt")
@@ -81,6 +83,9 @@ class Layout:
             if not (match["place"] and root_of(match["place"], self.columns)):
                 return "\n" if match["newline"] else f"{{{match['literal']}}}" if match["literal"] else match[0]
             value = cell(row, match["place"])
+            listed = value if isinstance(value, list) else [value]
+            if (listed or match["place"] == "images") and all(isinstance(item, Image) for item in listed):
+                return PLACE * len(listed)
             if isinstance(value, list) and any(isinstance(item, dict) and "role" in item for item in value):
                 raise UsageError(f"{match['place']} is a chat, not text. Add to it with --system, or name its text.")
             return _lettered(unpacked(value)) if match["place"].lower() in CHOICES else as_text(value)

@@ -1,5 +1,6 @@
 """Rows that a Python caller holds in memory, as the JSONL file from which a run then reads them."""
 
+import contextlib
 import datetime
 import decimal
 import json
@@ -7,9 +8,13 @@ import os
 import sys
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from ...core.errors import UsageError
+from ...core.images import BadImage, Image, is_pil
+from .image_rows import COLUMNS
+from .rows import undecoded
 
 
 def as_jsonl(data: Any) -> bytes:
@@ -26,7 +31,10 @@ def _rows(data: Any) -> Iterator[Any]:
         label = len(data) > 1
         yield from ({**row, "split": str(split)} if label else row for split in data for row in _rows(data[split]))
     elif _is(data, "datasets", "Dataset"):
-        yield from data if data.format["type"] == "custom" else data.with_format(None, data.format["columns"])
+        if data.format["type"] == "custom":
+            yield from data
+        else:
+            yield from undecoded(data.select_columns(data.format["columns"] or data.column_names).with_format(None))
     elif _is(data, "pandas", "DataFrame"):
         if data.columns.has_duplicates:
             raise UsageError(f"Two columns are named {data.columns[data.columns.duplicated()][0]!r}. Rename one.")
@@ -58,12 +66,33 @@ def _line(row: Any, number: int) -> str:
     if not isinstance(row, Mapping | str):
         raise UsageError(f'Row {number} must be a string or a dict such as {{"prompt": "..."}}, not {row!r:.60}.')
     try:
-        return json.dumps({"prompt": row} if isinstance(row, str) else row, default=_plain) + "\n"
+        return json.dumps({"prompt": row} if isinstance(row, str) else _anchored(row), default=_plain) + "\n"
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"Row {number} cannot be stored with the run: {error}.") from error
 
 
+def _anchored(row: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A row whose images are found from the home, where its file will lie."""
+
+    def anchored(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(anchored, value))
+        if isinstance(value, Image):
+            return value.store().name
+        with contextlib.suppress(OSError, TypeError):  # No path, or too long for one.
+            if (path := Path(value)).is_file():
+                return path.absolute()
+        return value
+
+    return {key: anchored(value) if str(key).lower() in COLUMNS else value for key, value in row.items()}
+
+
 def _plain(value: Any) -> Any:
+    if is_pil(value):
+        return Image.of(value).store().name
+    if isinstance(value, bytes):
+        with contextlib.suppress(BadImage):
+            return Image.of(value).store().name
     if isinstance(value, datetime.date | datetime.time | decimal.Decimal | uuid.UUID | os.PathLike):
         return str(value)
     if isinstance(value, Mapping):

@@ -1,5 +1,6 @@
 """Reading a user's data, from a file or the Hub, as rows that know where they came from."""
 
+import contextlib
 import functools
 import gzip
 import math
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import UsageError
+from ...core.images import BadImage, checked
 from ...core.layers import MAX_DEPTH
 from ..text import PROMPT_COLUMNS, check_size, decode
 from .json_rows import json_rows, too_deep
@@ -110,7 +112,15 @@ def _data_set(name: str, config: str | None, split: str | None) -> list[Row]:
     rows: list[Row] = []
     for part, table in parts.items():
         label = {"split": str(part)} if len(parts) > 1 else {}
-        rows += _rows(enumerate((row | label for row in table), 1), f"{name}@{part}")
+        rows += _rows(enumerate((row | label for row in undecoded(table)), 1), f"{name}@{part}")
+    return rows
+
+
+def undecoded(table: Any) -> Iterable[dict[str, Any]]:
+    """A data set's rows, with each image as the bytes or the path that it was saved as."""
+    rows: Iterable[dict[str, Any]] = (
+        table.to_list() if "bytes: binary, path: string" in str(table.data.schema) else table
+    )
     return rows
 
 
@@ -127,6 +137,9 @@ def _row(value: Any, source: str) -> Row:
 
 def _as_json(value: Any, source: str, depth: int) -> Any:
     """NaN, which is how pandas writes a missing value, becomes None. Dates and decimals become text."""
+    if isinstance(value, bytes):
+        with contextlib.suppress(BadImage):
+            return checked(value)
     if isinstance(value, dict | list | tuple):
         if depth > MAX_DEPTH:
             raise too_deep(source)

@@ -15,8 +15,9 @@ from ...core.settings import DataSettings
 from ...core.task import Task
 from .chats import unpacked
 from .columns import CHATS, SYSTEMS, Data, Layout, as_text, at, carried_by, cell, with_carried
+from .image_rows import images_of, placed, read_with_images
 from .known_layouts import choose_layout, layout_if_any
-from .rows import Row, read_rows
+from .rows import Row
 
 _LOWERED = ("prompt", "text", "question", "messages", "split")
 
@@ -26,9 +27,11 @@ def read_tasks(source: str, settings: DataSettings | None = None, whole_rows: bo
 
     `settings` is an environment's `context.data`, which has `--prompt` and `--answer`. A task's `data` has `prompt`,
     which is a string or a list of messages, and the row's other columns. With `whole_rows`, as for an agent, it keeps
-    every column, and has a `prompt` only where the columns make clear what that is.
+    every column, and has a `prompt` only where the columns make clear what that is. A row's images are in `images`,
+    and `prompt_of` puts them in their places.
     """
-    settings, rows = settings or DataSettings(), read_rows(source)
+    settings = settings or DataSettings()
+    rows = read_with_images(source, settings, guess=whole_rows)
     layout = (layout_if_any if whole_rows else choose_layout)(rows, source, settings.prompt, settings.answer)
     if layout.prompt:
         tasks = _told_apart([_task(row, layout, settings.continue_final_message) for row in rows])
@@ -39,10 +42,12 @@ def read_tasks(source: str, settings: DataSettings | None = None, whole_rows: bo
 
 
 def prompt_of(task: Task) -> list[Message]:
-    """The messages of a task from `read_tasks`, with its `system`, `tools` and `chat_template_kwargs`."""
-    prompt = task.data["prompt"]
-    messages = [Message("user", prompt)] if isinstance(prompt, str) else [Message.of(message) for message in prompt]
-    return with_carried(messages, carried_by(task.data))
+    """The messages of a task from `read_tasks`, with its images, `system`, `tools` and `chat_template_kwargs`."""
+    return with_carried(placed(_messages(task.data["prompt"]), images_of(task.data)), carried_by(task.data))
+
+
+def _messages(prompt: Any) -> list[Message]:
+    return [Message("user", prompt)] if isinstance(prompt, str) else [Message.of(message) for message in prompt]
 
 
 def numbered(tasks: Sequence[Task]) -> list[Task]:
@@ -67,6 +72,8 @@ def _task(row: Row, layout: Layout, continued: bool) -> Task:
         column, found = layout.column_in(data).lower(), layout.prompt_in(data)
         prompt = found if isinstance(found, str) else _asking([m.to_dict() for m in found], column, data, continued)
         layout.carried_in(data)
+        if images := images_of(data):
+            placed(_messages(prompt), images)
     if column in ("text", "question"):
         data[column] = prompt  # Reward functions written for the file ask for it by this name.
     elif column in ("prompt", *CHATS):
@@ -76,7 +83,7 @@ def _task(row: Row, layout: Layout, continued: bool) -> Task:
     # As text, so that the id is the same in a CSV file. Notes in other columns do not make another task.
     answers = [str(value) for key, value in data.items() if key.lower() == "answer" and value is not None]
     columns = {"prompt": prompt, **_set_aside(data, "prompt")}
-    return Task(content_id(prompt, answers), columns, source=row.source, **_labels(data))
+    return Task(content_id(prompt, answers, *images), columns, source=row.source, **_labels(data))
 
 
 def _without_prompt(row: Row) -> Task:

@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import RunError, UsageError
-from .tool import Mistake, Tool, in_background, not_shown
+from ...core.images import Image, is_pil
+from ...core.parts import image_in
+from .tool import Mistake, Tool, image_or_note, in_background, not_shown
 
 _OUTAGES = (ConnectionError, TimeoutError, socket.gaierror, MemoryError, ImportError, RunError, UsageError)
 _EXHAUSTED = (errno.ENOSPC, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENETUNREACH, errno.EHOSTUNREACH)
@@ -46,8 +48,8 @@ def schema_of(function: Callable[..., Any], origin: str) -> dict[str, Any]:
     return schema
 
 
-def call(name: str, function: Callable[..., Any], arguments: Mapping[str, Any]) -> str:
-    """The result as text. An exception is the policy's mistake, unless it shows that the tool could not work at all."""
+def call(name: str, function: Callable[..., Any], arguments: Mapping[str, Any]) -> list[str]:
+    """The result's parts. An exception is the policy's mistake, unless it shows that the tool could not work at all."""
     try:
         result = finished(function(**arguments))
     except Exception as error:
@@ -55,9 +57,15 @@ def call(name: str, function: Callable[..., Any], arguments: Mapping[str, Any]) 
             raise
         _say_once(name, error)
         raise Mistake(str(error)) from error
-    if not is_content(result):
-        return str(result)
-    return "\n".join(part["text"] if part["type"] == "text" else not_shown(name, part["type"]) for part in result)
+    if is_pil(result) or isinstance(result, Image):
+        return [image_or_note(name, "image", result)]
+    return [_part(name, block) for block in result] if is_content(result) else [str(result)]
+
+
+def _part(tool: str, block: Mapping[str, Any]) -> str:
+    if block["type"] == "image":
+        return image_or_note(tool, "image", image_in(block))
+    return block["text"] if block["type"] == "text" else not_shown(tool, block["type"])
 
 
 def finished(result: Any) -> Any:

@@ -44,10 +44,10 @@ class ToolLoop(Env):
         for call in calls:
             name, arguments = call["function"]["name"], call["function"].get("arguments", {})
             try:
-                text = self._result(name, arguments)
+                parts = self._result(name, arguments)
             except Mistake as mistake:
-                text, failures = str({"error": str(mistake)}), failures + 1  # In TRL's words.
-            results.append(Message("tool", text, {"name": name}))
+                parts, failures = [str({"error": str(mistake)})], failures + 1  # In TRL's words.
+            results.append(Message.from_parts("tool", parts, {"name": name}, between="\n"))
         return Step(results, parts={"tool_calls": len(calls), "tool_failures": failures})
 
     def stop(self) -> Step:
@@ -56,7 +56,7 @@ class ToolLoop(Env):
     def close(self) -> None:
         self._held.close()
 
-    def _result(self, name: str, arguments: object) -> str:
+    def _result(self, name: str, arguments: object) -> Sequence[str]:
         if name not in self._offered:
             raise Mistake(f"Tool {name} not found.")
         if not isinstance(arguments, Mapping):

@@ -8,13 +8,15 @@ from functools import partial
 from typing import Any
 
 from ...core.errors import UsageError, import_extra
+from ...core.images import Image
 from ...core.progress import log
 from ...core.scrubbing import scrubbed_error
 from .mcp_commands import is_url
 from .mcp_session import Session
-from .tool import Mistake, Tool, not_shown
+from .tool import Mistake, Tool, image_or_note, not_shown
 
 START_SECONDS = 120.0
+_IN_ERROR = "An error reaches the policy as text"
 
 
 class McpServer:
@@ -55,7 +57,7 @@ class _Caller:
         self._session: Session | None = None
         self._closed, self._lock = False, threading.Lock()
 
-    def call(self, tool: str, arguments: Mapping[str, Any]) -> str:
+    def call(self, tool: str, arguments: Mapping[str, Any]) -> list[str]:
         from mcp import MCPError
         from mcp.types import INVALID_PARAMS
 
@@ -74,8 +76,9 @@ class _Caller:
             failure = ConnectionError(f"The MCP server {self._name} failed in {tool}: {_reason(error)}")
             raise failure from (RuntimeError(f"The server's stderr ends:\n{said}") if said else error)
         if result.is_error:
-            raise Mistake(_text(tool, result))
-        return _text(tool, result)
+            parts = _parts(tool, result)
+            raise Mistake("\n".join(not_shown(tool, "image", _IN_ERROR) if isinstance(p, Image) else p for p in parts))
+        return _parts(tool, result)
 
     def close(self) -> None:
         with self._lock:
@@ -145,10 +148,10 @@ def _inlined(schema: Any, known: Mapping[str, Any]) -> Any:
     return {key: _inlined(value, known) for key, value in schema.items()}
 
 
-def _text(tool: str, result: Any) -> str:
+def _parts(tool: str, result: Any) -> list[str]:
     if not result.content and result.structured_content is not None:
-        return json.dumps(result.structured_content, ensure_ascii=False)
-    return "\n".join(_part(tool, getattr(part, "resource", part)) for part in result.content)
+        return [json.dumps(result.structured_content, ensure_ascii=False)]
+    return [_part(tool, getattr(part, "resource", part)) for part in result.content]
 
 
 def _part(tool: str, part: Any) -> str:
@@ -156,6 +159,8 @@ def _part(tool: str, part: Any) -> str:
         return str(part.text)
     if getattr(part, "type", None) == "resource_link":
         return str(part.uri)
+    if (part.mime_type or "").startswith("image/"):
+        return image_or_note(tool, part.mime_type, f"data:image;base64,{getattr(part, 'data', None) or part.blob}")
     return not_shown(tool, part.mime_type or "binary")
 
 

@@ -3,12 +3,13 @@
 import asyncio
 import threading
 import warnings
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ...core.errors import UsageError
+from ...core.images import BadImage, Image
 
 T = TypeVar("T")
 
@@ -22,10 +23,10 @@ class Mistake(Exception):
 
 @dataclass(frozen=True)
 class Tool:
-    """`call` takes the policy's arguments and gives the text to show it. `origin` tells the user whose tool it is."""
+    """`call` takes the policy's arguments and gives the texts and images to show it. `origin` says whose tool it is."""
 
     schema: Mapping[str, Any]
-    call: Callable[[Mapping[str, Any]], str]
+    call: Callable[[Mapping[str, Any]], Sequence[str]]
     origin: str
 
     @property
@@ -43,10 +44,17 @@ def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
     return found
 
 
-def not_shown(tool: str, kind: str) -> str:
-    """What stands in a result for a part that is no text. The user is told too."""
-    warnings.warn(f"The tool {tool} returned {kind} content. The policy reads only text, so gets a note.", stacklevel=1)
+def not_shown(tool: str, kind: str, why: str = "The policy takes only text and images") -> str:
+    """What stands in a result for a part that is neither text nor an image. The user is told too."""
+    warnings.warn(f"The tool {tool} returned {kind} content. {why}, so it gets a note.", stacklevel=1)
     return f"[{kind} content, not shown]"
+
+
+def image_or_note(tool: str, kind: str, source: Any) -> str:
+    try:
+        return Image.of(source)
+    except BadImage as error:
+        return not_shown(tool, kind, f"The policy cannot be shown it ({error})")
 
 
 def in_background(work: Coroutine[Any, Any, T]) -> Future[T]:

@@ -12,12 +12,14 @@ from typing import Any, ClassVar
 
 from ...core.env import Env, Step
 from ...core.errors import UsageError
+from ...core.images import with_paths
 from ...core.messages import Message
+from ...core.parts import read_part
 from ...core.seeds import content_id, derive_seed
 from ...core.task import Split, Task
 from ..data.chats import chat_of, is_chat
 from ..data.columns import carried_by, with_carried
-from ..data.rows import read_rows
+from ..data.image_rows import images_of, placed, read_with_images
 from ..data.tasks import numbered, prompt_of, read_tasks
 from .functions import call, finished, is_content, schema_of
 from .loop import ToolLoop
@@ -78,7 +80,7 @@ class TrlEnv(ToolLoop):
 
     def read(self, path: str) -> list[Task]:
         """A row needs no prompt, and may stand for another game each time that it is repeated."""
-        rows = read_rows(path)
+        rows = read_with_images(path, self.context.data)
         with warnings.catch_warnings():
             if self.draws:
                 warnings.filterwarnings("ignore", "Tasks that repeat")
@@ -97,7 +99,7 @@ class TrlEnv(ToolLoop):
         self._stream = Stream(derive_seed(task.id)) if self.draws else None
         added = self._run(self._object.reset, **self._row(task))
         *before, last = _opening(task)
-        messages = [*before, replace(last, content=last.content + self._text(added))]
+        messages = [*before, Message.from_parts(last.role, [*last.parts, *self._parts(added)], last.extra)]
         if not any(message.content.strip() for message in messages):
             cure = "Give --data with a column named `prompt`."
             raise UsageError(f"{self._name}.reset() returned no text, and there is no prompt. {cure}")
@@ -127,7 +129,7 @@ class TrlEnv(ToolLoop):
         return Tool(schema, functools.partial(call, name, method), f"{self._name}.{name}")
 
     def _row(self, task: Task) -> dict[str, Any]:
-        return copy.deepcopy(dict(task.data) if self.context.data.path else {"prompt": NO_PROMPT})
+        return copy.deepcopy(with_paths(task.data) if self.context.data.path else {"prompt": NO_PROMPT})
 
     def _check_row(self, task: Task) -> None:
         try:
@@ -140,18 +142,18 @@ class TrlEnv(ToolLoop):
         if not _says_something(task.data.get("prompt")):
             self.reset(task)
 
-    def _text(self, added: Any) -> str:
-        if is_content(added) and all(part["type"] == "text" for part in added):
-            return "".join(part["text"] for part in added)
+    def _parts(self, added: Any) -> list[str]:
+        if is_content(added) and all(part["type"] in ("text", "image") for part in added):
+            return list(map(read_part, added))
         if not isinstance(added, str | None):
-            raise UsageError(f"{self._name}.reset() must return text or None, not {added!r:.80}. Images are not shown.")
-        return added or ""
+            raise UsageError(f"{self._name}.reset() must return text, text and image blocks, or None: {added!r:.80}.")
+        return [added or ""]
 
 
 def _opening(task: Task) -> list[Message]:
     if _says_something(task.data.get("prompt")):
         return prompt_of(task)
-    return with_carried([Message("user", "")], carried_by(task.data))
+    return with_carried(placed([Message("user", "")], images_of(task.data)), carried_by(task.data))
 
 
 def _says_something(prompt: Any) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from ..base import text_body
 from ..prefix.attention import NewNodes
 from ..prefix.scoring import Scoring
 from .linears import FusedLinear, concatenated
@@ -56,8 +57,8 @@ class Layer(NamedTuple):
 class LlamaForward:
     """Stands in for the forward pass of a model without its head."""
 
-    def __init__(self, model: Any, layers: Sequence[Layer]) -> None:
-        self._body, self.layers, config = model.base_model, layers, model.config
+    def __init__(self, body: Any, layers: Sequence[Layer]) -> None:
+        self._body, self.layers, config = body, layers, body.config
         self._norm = Norm(self._body.norm.weight, config.rms_norm_eps)
         self._heads, self._key_heads = config.num_attention_heads, config.num_key_value_heads
         self._scale = self._body.layers[0].self_attn.scaling
@@ -95,16 +96,16 @@ class LlamaForward:
 
 def llama_forward(model: Any) -> LlamaForward | None:
     """Build the pass for a model. None unless every linear layer is fused, and the norms are plain and frozen."""
-    config = model.config
+    config, body = model.config.get_text_config(), text_body(model)
     if config.model_type not in MODEL_TYPES or config.hidden_act != "silu":
         return None
-    if model.base_model.rotary_emb.rope_type == "longrope":  # A prompt alone would be rotated by other angles.
+    if body.rotary_emb.rope_type == "longrope":  # A prompt alone would be rotated by other angles.
         return None
-    norms = [module for name, module in model.base_model.named_modules() if name.endswith("norm")]
+    norms = [module for name, module in body.named_modules() if name.endswith("norm")]
     if any(not type(norm).__name__.endswith("RMSNorm") or norm.weight.requires_grad for norm in norms):
         return None
     layers, eps = [], config.rms_norm_eps
-    for layer in model.base_model.layers:
+    for layer in body.layers:
         linears = [concatenated([layer.get_submodule(name) for name in names]) for names in LINEARS]
         if not all(linears):
             return None
@@ -117,7 +118,7 @@ def llama_forward(model: Any) -> LlamaForward | None:
         first, second = Norm(layer.input_layernorm.weight, eps), Norm(layer.post_attention_layernorm.weight, eps)
         slides = config.model_type == "mistral" or bool(getattr(layer.self_attn, "sliding_window", None))
         layers.append(Layer(slides, first, qkv, qk_norm, out, second, gate_up, down))
-    return LlamaForward(model, layers)
+    return LlamaForward(body, layers)
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, count: int) -> Tensor:

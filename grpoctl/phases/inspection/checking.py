@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ...core.episode import Episode
 from ...core.errors import UsageError
+from ...core.images import decoded
 from ...core.layers import changed
 from ...core.messages import Message
 from ...core.mixture import about_source, naming, sources_of
@@ -17,7 +18,7 @@ from ...core.settings import Settings
 from ...core.task import SPLITS, Split, Task
 from ...registry.home import Home
 from ...session.data.picking import pick, picks_of
-from ...session.environment import open_environment
+from ...session.environment import fits, open_environment
 from ...session.probing import CHEAT, Prober
 from ...session.session import Result
 from ...session.settings.configuration import Asked, configure
@@ -64,7 +65,9 @@ def _checked(home: Home, chosen: Settings, tasks: int) -> Result:
         splits = [chosen.rollout.split or "train"] if explicit else SPLITS
         chat = open_chat(describe_base(chosen.model), chosen.rollout)
         known = {split: list(zip(ts, environment.prompts(ts), strict=True)) for split, ts in everything.items()}
-        fitting = [[task for task, prompt in known[split] if not prompt or chat.fits(prompt)] for split in splits]
+        fitting = [
+            [task for task, prompt in known[split] if not prompt or fits(task, prompt, chat)] for split in splits
+        ]
         sample = [task for found in fitting for task in pick(_spread(found, tasks, explicit), chosen.rollout, tasks)]
         if not sample:
             raise UsageError(f"{chosen.env.name} has no tasks to check whose prompts fit {chat.max_context} tokens.")
@@ -90,7 +93,7 @@ def _checked(home: Home, chosen: Settings, tasks: int) -> Result:
         "passed": not problems,
         "env": chosen.env.name,
         "tasks": {split: len(found) for split, found in everything.items()},
-        "prompt": first and scrubbed(chat.tokenizer.decode(chat.prompt(first))),
+        "prompt": first and scrubbed(decoded(chat.prompt(first), chat.tokenizer.decode)),
         "prompt_tokens": _percentiles([n for _, n in lengths]),
         "context": chat.max_context,
         "max_new_tokens": chosen.rollout.max_new_tokens,

@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import UsageError
+from ...core.images import FAMILIES
 from ...core.layers import Layer, flatten, plain_key, without
+from ...core.places import IMAGES
 from ...core.progress import log
 from ...core.seeds import content_id
 from ...core.settings import SOURCE_SECTIONS, ModelSettings, Settings
@@ -100,6 +102,7 @@ def weight_files(home: Home, weights: Weights, place: Place) -> Files:
         adapter=adapter,
         own_template=TEMPLATE_FILE in files,
         **(_about_tokens(weights.folder) if adapter and files.keys() & VOCABULARIES else {}),
+        sees=_sees(weights.folder, adapter),
         gap=weights.gap,
         plots=list(plots),
         **about,
@@ -113,6 +116,16 @@ def weight_files(home: Home, weights: Weights, place: Place) -> Files:
             )
     manifest = {"step": card.step, "result": card.result, "merge_gap": card.gap}
     return files | plots | {"README.md": model_card(card).encode(), MANIFEST: _manifest(run, manifest)}
+
+
+def _sees(folder: Path, adapter: Mapping[str, Any] | None) -> bool:
+    """Whether the model is of a type that is shown images. An adapter names the module of its base's class."""
+    if adapter:
+        return any(
+            part in FAMILIES for part in (adapter.get("auto_mapping") or {}).get("parent_library", "").split(".")
+        )
+    config = folder / MODEL_FILES[0]
+    return config.exists() and json.loads(config.read_text(encoding="utf-8")).get("model_type") in FAMILIES
 
 
 def _about_tokens(adapter: Path) -> dict[str, Any]:
@@ -162,7 +175,7 @@ def _notable(run: Run) -> Layer:
     if settings["lora.enabled"] and (settings["lora.stack"] or not settings["model.adapter"]):
         shown += ["lora.r", "lora.alpha", "lora.targets"]
     else:
-        unused += ["lora.r", "lora.alpha", "lora.targets", "lora.use_rslora", "lora.router"]
+        unused += ["lora.r", "lora.alpha", "lora.targets", "lora.use_rslora", "lora.router", "lora.vision"]
     if run.weights:  # Each source has its own.
         unused += SOURCE_SECTIONS
     return {
@@ -183,6 +196,7 @@ def episode_files(home: Home, run: Run, weights: Place, hide: Callable[[Any], An
     """A run's episodes as a data set, without errors, notes and task sources: they hold tracebacks and paths."""
     store = EpisodeStore(home, run.name)
     counts: dict[str, int] = {}
+    images: Files = {}
     for split in SPLITS:
         with (scratch / f"{split}.jsonl").open("w", encoding="utf-8") as file:
             for episode in (e for step in range(store.last_step() + 1) for e in store.read(step, split) if e.graded):
@@ -192,9 +206,10 @@ def episode_files(home: Home, run: Run, weights: Place, hide: Callable[[Any], An
                 row |= {"task_id": episode.task.id, "parts": dict(episode.parts)}
                 row |= {"source": episode.task.source_name} if run.weights else {}
                 file.write(to_json(hide(row | {"messages": [m.to_dict() for m in episode.messages]})) + "\n")
+                images |= {f"{IMAGES}/{image}": image.path for m in episode.messages for image in m.images}
                 counts[split] = counts.get(split, 0) + 1
     if not counts:
         raise UsageError(f"{run.name} has no episodes to publish. Drop --episodes.")
     card = episodes_card(title(run), public_name(run.env or ""), weights, counts)
     files: Files = {f"{split}.jsonl": scratch / f"{split}.jsonl" for split in counts}
-    return files | {"README.md": card.encode(), MANIFEST: _manifest(run, {})}
+    return files | images | {"README.md": card.encode(), MANIFEST: _manifest(run, {})}

@@ -22,6 +22,7 @@ HIDDEN = "<hidden>"
 PUBLIC_TEXT = (
     *("model.name", "model.revision", "model.adapter", "model.chat_template", "lora.targets"),
     *("env.name", "env.agent", "data.path", "data.eval_path", "data.prompt", "data.answer", "train.from_run"),
+    *("data.images", "model.processor_kwargs"),
     *("warm_start.data", "warm_start.prompt", "warm_start.answer", "rollout.policy", "teacher.policy"),
     *("rollout.system", "rollout.prefill", "rollout.stop", "rollout.chat_template_kwargs"),
     *("rollout.split", "rollout.seeds", "rollout.task_ids", "run.report_to", "checkpoint.metric_for_best_model"),

@@ -16,6 +16,7 @@ from ...rollout.gateway.request import Responder
 from ...rollout.players import model_for
 from ...rollout.serving.batcher import Batcher
 from ...rollout.serving.responder import LiveResponder
+from ...rollout.sight import SERVED
 from ...session.launch import import_loader
 from ...session.origins.references import Reference
 from ...session.settings.configuration import Asked, configure_policy
@@ -61,7 +62,7 @@ def answering(chosen: Chosen) -> Iterator[Responder]:
     base = describe_base(settings.model, folder)
     if base.added_tokens and settings.sampler.kind != "local":
         raise UsageError(f"{chosen.name} adds tokens, which a server cannot load with an adapter. Use --sampler local.")
-    chat = open_chat(base, rollout)
+    chat = open_chat(base, rollout, None if settings.sampler.kind == "local" else SERVED)
     policy = Policy(base, settings.model, folder)
     with ExitStack() as held:
         if settings.sampler.kind == "local":

@@ -19,7 +19,7 @@ UNSTACKABLE = (
     "trainable_token_indices",
     "layer_replication",
 )
-SHAPE = ("r", "alpha", "targets", "use_rslora", "router")
+SHAPE = ("r", "alpha", "targets", "use_rslora", "router", "vision")
 
 
 def check_start(settings: Settings, start: Reference) -> None:

@@ -25,7 +25,7 @@ def examples(run_log: RunLog, sources: Sequence[TaskSource], chat: Chat) -> list
     """Each example's sides, and each side's contexts."""
     settings = run_log.settings
     if path := settings.warm_start.data:
-        used = announce(path, settings.warm_start, run_log.run.kind)
+        used = announce(path, settings.data, run_log.run.kind, settings.warm_start)
         run_log.note(columns=run_log.run.provenance["columns"] | {path: used})
         found = from_file(settings, run_log.run.kind)
         firsts = ((example.source, example.sides[0]) for example in found)

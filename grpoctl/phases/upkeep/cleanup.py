@@ -10,6 +10,7 @@ from ...core.errors import UsageError
 from ...registry.checkpoints import prunable
 from ...registry.files import delete_stored, remove, size, stored_files
 from ...registry.home import Home, open_home, to_json
+from ...registry.images import unused_images
 from ...registry.moving import unowned
 from ...registry.runs import Run, all_runs, claim
 
@@ -40,6 +41,7 @@ def gc(*, cache: bool = False, dry_run: bool = False) -> dict[str, Any]:
         removed += [_removed(path, "left by a kill", dry_run) for path in unowned(home)]
         if not live:
             removed += [_removed(path, "rows of no run", dry_run) for path in _unused_rows(home)]
+            removed += [_removed(path, "an image of no run", dry_run) for path in unused_images(home)]
         if cache and home.cache.exists() and not live:
             removed.append(_removed(home.cache, "made again when needed", dry_run))
     return {"dry_run": dry_run, "bytes": sum(item["bytes"] for item in removed), "removed": removed, "live": live}

@@ -14,8 +14,9 @@ from packaging.requirements import Requirement
 from ...core.env import Context
 from ...core.errors import RunError, UsageError
 from ...core.mixture import longest_source
+from ...core.places import home_path
 from ...core.settings import Settings
-from ...registry.home import home_path, open_home
+from ...registry.home import open_home
 from ...sandbox.choose import open_sandbox, remove_leftovers
 from ...session.origins.provenance import LIBRARIES, installed_version
 from ...session.settings.configuration import Asked, configure

@@ -11,6 +11,7 @@ from ...core.mixture import sources_of
 from ...registry.episodes import EpisodeStore
 from ...registry.files import remove, size, stored_files
 from ...registry.home import Home, open_home
+from ...registry.images import unused_images
 from ...registry.links import dependants, links
 from ...registry.moving import delete_run, hold_still, moving
 from ...registry.pushes import read_pushes
@@ -37,6 +38,9 @@ def rm(run: str, *others: str, yes: bool = True) -> dict[str, Any]:
             remove(home.aside / each.owner)
             for settings in sources_of(parse(each.settings)).values():  # A killed run's may still be running.
                 remove_leftovers(Context(each.owner, home.cache, sandbox=settings.sandbox))
+        if yes and all(other.status != "running" for other in all_runs(home)):  # Or else `gc` frees them later.
+            for image in unused_images(home):
+                remove(image)
     return {"removed": yes, "bytes": sum(item["bytes"] for item in described), "runs": described}
 
 

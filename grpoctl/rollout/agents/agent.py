@@ -17,6 +17,7 @@ from typing import Any
 from ...core.env import Context
 from ...core.episode import RAN_OUT, Episode
 from ...core.errors import UsageError
+from ...core.images import with_paths
 from ...core.messages import Message
 from ...core.progress import log
 from ...core.scrubbing import SCRUBBED
@@ -26,6 +27,7 @@ from ...sandbox.choose import open_sandbox
 from ..gateway.request import Refused, Responder
 from ..play import Cancelled
 from ..players import Model, Script
+from ..sight import remark_on_unshown
 from .calls import SPENT, Calls, Submit
 from .llm import LLM
 from .running import AgentFailed, Running
@@ -79,7 +81,7 @@ class Agent:
         with ExitStack() as sandboxes:
             llm = LLM(f"{self.url}/v1", self.url, key, partial(self._open_sandbox, key, sandboxes))
             try:
-                result = self._result(self._start(copy.deepcopy(dict(blank.task.data)), llm), calls, cancelled)
+                result = self._result(self._start(copy.deepcopy(with_paths(blank.task.data)), llm), calls, cancelled)
             except AgentFailed as failure:
                 error = str(failure)
             except OSError:  # Its process could not start.
@@ -88,6 +90,7 @@ class Agent:
                 del self._playing[key]
                 waves = calls.close()
         episode = with_exchanges(blank, waves, result if isinstance(result, str) else None)
+        remark_on_unshown(episode)
         if waves:
             self._remark_on(result, last_of(waves).reply.text)
         if waves and last_of(waves).reply.cut_off:

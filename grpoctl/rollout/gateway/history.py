@@ -136,7 +136,7 @@ def _followed_by(meaning: str, message: Message) -> str:
     calls = [(call["function"]["name"], call["function"]["arguments"]) for call in _calls(message)]
     if calls:  # JavaScript gives 2.0 back as 2.
         calls = json.loads(json.dumps(calls), parse_float=lambda text: int(x) if (x := float(text)).is_integer() else x)
-    return content_id(meaning, message.role, message.content.strip(), calls)
+    return content_id(meaning, message.role, message.content.strip(), calls, *message.images)
 
 
 def _likeness(reply: ChatReply, message: Message) -> tuple[bool, bool]:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ...core.episode import Episode
+from ...core.images import with_paths
 from ...core.messages import CALLS, Message, tagged, unmarked
 from ..tools import read_plain
 from .call import Needs
@@ -13,7 +14,7 @@ def prompt_of(episode: Episode) -> Any:
     prompt = episode.task.data.get("prompt")
     if isinstance(prompt, str):
         return prompt
-    return [unmarked(message.to_dict()) for message in episode.messages[: episode.prompt_messages]]
+    return [with_paths(unmarked(message.to_dict())) for message in episode.messages[: episode.prompt_messages]]
 
 
 def completion_of(episode: Episode) -> list[dict[str, Any]]:
@@ -21,7 +22,7 @@ def completion_of(episode: Episode) -> list[dict[str, Any]]:
     completion: list[dict[str, Any]] = []
     unanswered: list[str] = []
     for message in episode.messages[episode.prompt_messages :]:
-        entry = message.to_dict()
+        entry = with_paths(message.to_dict())
         if message.role == "assistant":
             calls = entry.pop(CALLS) if CALLS in entry else _plain_calls(message)
             entry |= {"tool_calls": calls} if calls else {}

@@ -11,6 +11,7 @@ from typing import Any, Self
 from ...core.env import Context
 from ...core.episode import Episode
 from ...core.errors import UsageError, unknown
+from ...core.images import names_in, with_paths
 from ...core.progress import log
 from ...core.settings import RewardSettings
 from ...core.task import Task
@@ -33,6 +34,7 @@ class RewardFunctions:
         self._specs = _specs(settings)
         self._columns: frozenset[str] = frozenset()
         self._answer_named = bool(context.data.answer)
+        self._blind = [s.name for s in self._specs if s.model and settings.args.get(s.name, {}).get("reads") != "reply"]
         self._pools: dict[str, RewardPool] = {}
         self._launcher = Launcher() if self._specs else None
         try:
@@ -81,6 +83,12 @@ class RewardFunctions:
                         f"(they have: {', '.join(sorted(first)) or 'none'}). Name a file's `answer` with --answer, "
                         "rename a column, or point a built-in reward at one with --reward-arg NAME.column=COLUMN."
                     )
+        pictured = next((task for task in tasks if names_in(task.data)), None)
+        if pictured and self._blind:
+            raise UsageError(
+                f"{pictured.source or 'Task ' + pictured.id}: the reward model {self._blind[0]} is shown no images. "
+                f"Use --judge, or have it read only the reply: --reward-arg {self._blind[0]}.reads=reply"
+            )
         self._columns |= frozenset(first)
 
     def check_rows(self, tasks: Sequence[Task]) -> None:
@@ -95,7 +103,7 @@ class RewardFunctions:
         """Add the functions' weighted values to the environment's reward, for ungraded episodes of one task."""
         if not (self._specs and episodes):
             return [replace(episode, graded=True) for episode in episodes]
-        columns = dict.fromkeys(sorted(self._columns)) | dict(episodes[0].task.data)
+        columns = dict.fromkeys(sorted(self._columns)) | with_paths(episodes[0].task.data)
         state = _trainer_state(episodes[0], max_steps, steps_per_epoch)
         begun = []
         for name, needs in self._needs.items():

@@ -14,7 +14,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ...core.episode import Episode
 from ...core.errors import UsageError, unknown
+from ...core.images import Image, names_in
 from ...core.messages import Message, split_prefill, unmarked
+from ...core.parts import for_openai
 from ...core.seeds import content_id, derive_seed
 from ...core.settings import JudgeSettings
 from ...core.task import Task
@@ -112,7 +114,9 @@ class Judge:
             keys = {f"attempt-{place}": key for place, key in enumerate(order, 1)}
             shown = task | {"attempts": [{"id": id_, "messages": attempts[key]} for id_, key in keys.items()]}
             text = json.dumps(shown, ensure_ascii=False, default=str).encode(errors="replace").decode()
-            request = [{"role": "system", "content": self._instructions}, {"role": "user", "content": text}]
+            messages = [*task["prompt"], *(message for key in order for message in attempts[key])]
+            content = _with_images(text, [task.get("reference", {}), *messages])
+            request = [{"role": "system", "content": self._instructions}, {"role": "user", "content": content}]
             try:
                 entries = _entries(self._endpoint.chat(request)["message"].get("content") or "", list(keys))
                 break
@@ -124,6 +128,13 @@ class Judge:
 
 def _attempt(episode: Episode) -> list[dict[str, Any]]:
     return [unmarked(message.to_dict()) for message in episode.messages[episode.prompt_messages :]]
+
+
+def _with_images(text: str, holders: Sequence[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    """The question, and then each image that it names, once, after its name."""
+    names = dict.fromkeys(name for holder in holders for name in names_in(holder))
+    images = [part for name in names for part in (f"The image {name}:", Image.of(name))]
+    return for_openai([text, *images]) if images else text
 
 
 def _entries(reply: str, ids: list[str]) -> list[Entry]:

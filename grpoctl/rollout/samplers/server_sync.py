@@ -13,6 +13,7 @@ import torch
 from ...core.errors import RunError
 from ...core.progress import log
 from ...models.adapters import name_for_whole_model
+from ...models.base import vision_modules
 from ...models.policy import Policy
 from .probes import TOKENS, Probe, drawn_until, gap, left_behind
 from .sampler import Decoding, Request
@@ -71,7 +72,8 @@ class Sync:
         shutil.rmtree(self._scratch / shelf, ignore_errors=True)
         (folder := self._scratch / shelf / _new_name()).mkdir(parents=True)
         self._save(folder)
-        if policy.peft is not None and policy.base.config.get_text_config() is not policy.base.config:
+        multimodal = policy.base.config.get_text_config() is not policy.base.config
+        if policy.peft is not None and multimodal and not vision_modules(policy.network.model):
             name_for_whole_model(folder)
         return folder
 

@@ -12,6 +12,7 @@ from ...core.settings import DataSettings, Settings, WarmStartSettings
 from ...inputs.code.plugins import find_env
 from ...inputs.data.chats import chat_of, is_chat
 from ...inputs.data.columns import Layout, at, carried_by, cell
+from ...inputs.data.image_rows import COLUMNS, image_columns, images_of, read_with_images
 from ...inputs.data.known_layouts import choose_layout, layout_if_any
 from ...inputs.data.rows import Row, read_rows
 from ...inputs.data.tasks import prompt_of, read_tasks
@@ -20,13 +21,16 @@ from ...registry.runs import Run
 PROMPTS_OF_0_1 = {"tasks": ("prompt", "text", "question", "messages"), "sft": ("messages", "text"), "dpo": ("prompt",)}
 
 
-def announce(path: str, given: DataSettings | WarmStartSettings, kind: str) -> dict[str, Any]:
+def announce(path: str, data: DataSettings, kind: str, warm_start: WarmStartSettings | None = None) -> dict[str, Any]:
     """Say in one line what became of a file's columns, and give the same for the run to store."""
-    rows = read_rows(path)
+    rows, given = read_with_images(path, data), warm_start or data
     layout = choose_layout(rows, path, given.prompt, given.answer, kind)
     consumed = {"tasks": ("split", "scenario", "difficulty"), "sft": ("split",), "dpo": ("split", "rejected")}[kind]
-    unused = [column for column in layout.unused() if column.lower() not in consumed]
-    said = [_prompt_and_answer(layout, rows[0], kind, isinstance(given, DataSettings) and given.continue_final_message)]
+    pictured = [data.images.lower()] if data.images else [] if data.images == "" else COLUMNS
+    unused = [column for column in layout.unused() if column.lower() not in (*consumed, *pictured)]
+    said = [_prompt_and_answer(layout, rows[0], kind, not warm_start and data.continue_final_message)]
+    if count := sum(bool(images_of(row.data)) for row in rows):
+        said.append(f"images in {count} of {len(rows)} rows")
     said += [f"tests from {', '.join(layout.tests)}"] if layout.tests else []
     said += [f"the model also gets {', '.join(layout.carried)}"] if layout.carried else []
     if unused:
@@ -37,7 +41,7 @@ def announce(path: str, given: DataSettings | WarmStartSettings, kind: str) -> d
 
 def announce_to_agent(path: str, given: DataSettings) -> dict[str, Any]:
     """The same for an agent, which gets every column. The prompt still decides which rows are held out together."""
-    layout = layout_if_any(rows := read_rows(path), path, given.prompt, given.answer)
+    layout = layout_if_any(rows := read_with_images(path, given, guess=True), path, given.prompt, given.answer)
     columns = dict.fromkeys(column for row in rows for column in row.data)
     said = [f"the agent gets each row whole ({', '.join(columns):.300})"]
     if given.use_splits:
@@ -98,7 +102,10 @@ def _task_columns(name: str, settings: Settings) -> Layer:
         return {}
     paths = [path for path in (settings.data.eval_path, settings.data.path) if path]
     layer = {key: value for path in paths for key, value in _kept(name, path, "tasks", "data").items()}
-    for path in paths:
+    for path, rows in ((path, read_rows(path)) for path in paths):
+        if columns := image_columns(rows, path, None, guess=True):
+            raise UsageError(f"The model was never given the column {columns[0]}.")
+        layer |= {"data.images": ""} if image_columns(rows, path, None) else {}
         for task in read_tasks(path, changed(settings, layer).data):
             if prompt_of(task) != prompt_of(replace(task, data={"prompt": task.data["prompt"]})):
                 raise UsageError(f"The model was never given the column {min(carried_by(task.data))}.")

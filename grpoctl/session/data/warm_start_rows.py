@@ -12,18 +12,17 @@ from ...core.progress import log
 from ...core.settings import Settings
 from ...inputs.data.chats import chat_of, is_chat, refuse_markup
 from ...inputs.data.columns import Data, Layout, at, cell, with_carried
+from ...inputs.data.image_rows import images_of, placed, read_with_images
 from ...inputs.data.known_layouts import choose_layout
-from ...inputs.data.rows import read_rows
 from .warm_start_tokens import Demonstration, transcript
 
 # Training without these would quietly teach something else than the row means.
-UNSUPPORTED_COLUMNS = ("image", "images")
 UNSUPPORTED_IN_REPLIES = ("function_call", "reasoning_content", "thinking")
 
 
 def from_file(settings: Settings, kind: str) -> list[Demonstration]:
     chosen, path = settings.warm_start, settings.warm_start.data or ""
-    rows = read_rows(path)
+    rows = read_with_images(path, settings.data)
     layout = choose_layout(rows, path, chosen.prompt, chosen.answer, kind)
     demonstrations = []
     for row in rows:
@@ -42,14 +41,13 @@ def from_file(settings: Settings, kind: str) -> list[Demonstration]:
 
 
 def _sides(row: Data, layout: Layout, kind: str, system: str | None) -> tuple[Episode, ...] | tuple[str, ...]:
-    if unsupported := [name for name in UNSUPPORTED_COLUMNS if cell(row, name)]:
-        raise UsageError(f"the column {unsupported[0]} is not supported. Put what it says into the messages' text.")
     if str(cell(row, "label")).strip().lower() == "false":
         raise UsageError("its label is false, and unpaired preferences are not supported. Drop such rows.")
     sides, carried = _pair(row, layout) if kind == "dpo" else [_example(row, layout)], layout.carried_in(row)
     if chats := [side for side in sides if not isinstance(side, str)]:
-        return tuple(_checked(prompt, completion, carried, system) for prompt, completion in chats)
-    if beside := [name for name, value in carried.items() if value]:
+        whole = [(placed([*prompt, *completion], images_of(row)), len(prompt)) for prompt, completion in chats]
+        return tuple(_checked(chat[:length], chat[length:], carried, system) for chat, length in whole)
+    if beside := [name for name, value in (carried | {"images": images_of(row)}).items() if value]:
         raise UsageError(
             f"this text is learnt without a chat template, so it has no place for the column {beside[0]}. "
             "Drop that, or name a prompt and a reply with --prompt and --answer."

@@ -91,7 +91,11 @@ def sampling_conditions(run: Run) -> Conditions:
         return {key: rollout[key] for key in keys}
     temperature = run.settings["rollout" if run.played_as == "collect" else "eval"]["temperature"]
     keys += ["max_new_tokens", "max_context", "ignore_eos", *PROMPTING, *(TRUNCATION if temperature else ())]
-    return {"temperature": temperature, **{key: rollout[key] for key in keys}}
+    return {"temperature": temperature, **{key: rollout[key] for key in keys}, **_processing(run)}
+
+
+def _processing(run: Run) -> Conditions:
+    return {"model.processor_kwargs": run.settings["model"].get("processor_kwargs", {})}
 
 
 def start_conditions(run: Run) -> Conditions:
@@ -101,6 +105,7 @@ def start_conditions(run: Run) -> Conditions:
         **{describe(key): run.hashes.get(key) for key in ("start_adapter", "model_folder", "chat_template_file")},
         **{f"model.{key}": run.settings["model"][key] for key in ("name", "revision", "load_in_4bit")},
         **{key: rollout[key] for key in ("temperature", *TRUNCATION, *PROMPTING)},
+        **_processing(run),
     }
 
 

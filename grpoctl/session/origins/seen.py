@@ -20,7 +20,7 @@ def prompt_key(prompt: Sequence[Message], system: str | None) -> str:
     Case and spacing do not count, nor does `system`, which the run put before all its prompts.
     """
     text = " ".join(message.content for message in prompt).removeprefix(system or "")
-    return PROMPT + content_id(text.casefold().split())
+    return PROMPT + content_id(text.casefold().split(), *(image for message in prompt for image in message.images))
 
 
 def trained_on(home: Home, run: Run, at_start: bool = False) -> set[str]:

@@ -303,8 +303,10 @@ def _with_columns(layer: Layer, kind: str, env_class: type[Env]) -> Layer:
             layer.setdefault(f"warm_start.{name}", layer.pop(f"data.{name}", None))
         elif kind in WARM_STARTS and layer.get(f"warm_start.{name}") and not layer.get("warm_start.data"):
             layer[f"data.{name}"] = layer.pop(f"warm_start.{name}")
-    for key, flag in zip(COLUMNS, ("--prompt", "--answer", COLUMNS[2]), strict=True):
-        if layer.get(key) and not (layer.get("data.path") and env_class.reads_columns):
+    for key in COLUMNS:
+        flag = {"data.prompt": "--prompt", "data.answer": "--answer"}.get(key, key)
+        elsewhere = key == "data.images" and (layer.get("data.path") or layer.get("warm_start.data"))
+        if layer.get(key) and not (elsewhere or (layer.get("data.path") and env_class.reads_columns)):
             raise UsageError(
                 f"{flag} is for a file of prompts, and {layer['env.name']} reads none here. "
                 "Leave it out, or give --data FILE with no --env."

@@ -16,7 +16,7 @@ from ...inputs.tools.loop import ToolLoop
 # One learner, one sampler and one schedule serve all sources.
 AGENT_KEYS = ("env.agent", "env.agent_command", "env.agent_folder")
 GRADERS = ("reward.functions", "judge.model")
-COLUMNS = ("data.prompt", "data.answer", "data.continue_final_message")
+COLUMNS = ("data.prompt", "data.answer", "data.images", "data.continue_final_message")
 
 
 def with_listed(layer: Layer) -> Layer:

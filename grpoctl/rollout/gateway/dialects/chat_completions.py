@@ -9,8 +9,8 @@ from pydantic import BeforeValidator, Field
 
 from ....core.messages import Message
 from ..request import ChatReply, ChatRequest, Delta, Refused, ToolCall
-from .openai import BOOKKEEPING, CACHE_MARKS, STORE, VERBOSITY, Choice, Function, OpenAI, PlainText, thinking
-from .reading import Arguments, Body, Count, Fields, Json, Word, assistant, text_as
+from .openai import BOOKKEEPING, CACHE_MARKS, DETAIL, STORE, VERBOSITY, Choice, Function, OpenAI, PlainText, thinking
+from .reading import Arguments, Body, Count, DataUrl, Fields, Json, Word, assistant, text_as
 from .writing import Part, arguments, event
 
 
@@ -21,8 +21,24 @@ class Text(Fields):
     harmless = (*CACHE_MARKS, "annotations")
 
 
+class ImageUrl(Fields):
+    url: DataUrl
+
+    neutral = {"detail": ["auto"]}
+    unmet = DETAIL
+
+
+class Picture(Fields):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+    harmless = CACHE_MARKS
+
+
+Shown = Annotated[list[Annotated[Text | Picture, Field(discriminator="type")]], text_as("text")]
+
+
 class Said(Fields):
-    content: Annotated[list[Text], text_as("text")]
     name: str = ""
 
     harmless: ClassVar[Sequence[str]] = CACHE_MARKS
@@ -30,22 +46,34 @@ class Said(Fields):
     def _extra(self) -> Json:
         return {"name": self.name} if self.name else {}
 
+    def _message(self, role: str, content: Sequence[Text | Picture], **extra: str) -> Message:
+        parts = (part.text if isinstance(part, Text) else part.image_url.url for part in content)
+        return Message.from_parts(role, parts, extra | self._extra(), between="\n")
 
-class Prompt(Said):
-    role: Literal["system", "developer", "user"]
+
+class System(Said):
+    role: Literal["system", "developer"]
+    content: Annotated[list[Text], text_as("text")]
 
     def message(self) -> Message:
-        role = "user" if self.role == "user" else "system"
-        return Message(role, "\n".join(part.text for part in self.content), self._extra())
+        return self._message("system", self.content)
+
+
+class User(Said):
+    role: Literal["user"]
+    content: Shown
+
+    def message(self) -> Message:
+        return self._message("user", self.content)
 
 
 class Result(Said):
     role: Literal["tool"]
+    content: Shown
     tool_call_id: str
 
     def message(self) -> Message:
-        text = "\n".join(part.text for part in self.content)
-        return Message("tool", text, {"tool_call_id": self.tool_call_id, **self._extra()})
+        return self._message("tool", self.content, tool_call_id=self.tool_call_id)
 
 
 class Called(Fields):
@@ -92,8 +120,11 @@ class StreamOptions(Fields):
     harmless = ("include_obfuscation",)
 
 
+Turn = Annotated[System | User | Assistant | Result, Field(discriminator="role")]
+
+
 class Completion(Body):
-    messages: Annotated[list[Annotated[Prompt | Assistant | Result, Field(discriminator="role")]], Field(min_length=1)]
+    messages: Annotated[list[Turn], Field(min_length=1)]
     tools: list[Tool] = []
     tool_choice: Choice | Tool = "auto"
     parallel_tool_calls: bool = True

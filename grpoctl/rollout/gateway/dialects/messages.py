@@ -11,7 +11,7 @@ from pydantic import Field
 
 from ....core.messages import PREFILL, Message
 from ..request import ChatReply, ChatRequest, Delta, Exhausted, Refused, ToolCall
-from .reading import STRICT, Body, Count, Fields, Json, Word, assistant, text_as, tool
+from .reading import STRICT, Base64, Body, Count, Fields, Json, Word, assistant, text_as, tool
 from .writing import Dialect, Part, arguments, event, parts
 
 SIGNATURE = "unsigned"
@@ -30,6 +30,18 @@ class Text(Block):
     text: str
 
 
+class Source(Fields):
+    type: Literal["base64"]
+    data: Base64
+
+    harmless = ("media_type",)
+
+
+class Picture(Block):
+    type: Literal["image"]
+    source: Source
+
+
 class Thought(Block):
     type: Literal["thinking"]
     thinking: str
@@ -45,15 +57,15 @@ class Call(Block):
 class Result(Block):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[Text], text_as("text")] = []
+    content: Annotated[list[Annotated[Text | Picture, Field(discriminator="type")]], text_as("text")] = []
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
     def message(self) -> Message:
-        text = _joined(self.content)
+        said = _shown("tool", self.content)
         failed = self.is_error or self.status == "failed"
-        unsaid = failed and not text.lower().startswith("error")  # Chat templates have no place for the flag.
-        return Message("tool", "Error: " * unsaid + text, {"tool_call_id": self.tool_use_id})
+        unsaid = failed and not said.content.lower().startswith("error")  # Chat templates have no place for the flag.
+        return replace(said, content="Error: " * unsaid + said.content, extra={"tool_call_id": self.tool_use_id})
 
 
 class System(Fields):
@@ -63,7 +75,7 @@ class System(Fields):
 
 class User(Fields):
     role: Literal["user"]
-    content: Annotated[list[Annotated[Text | Result, Field(discriminator="type")]], text_as("text")]
+    content: Annotated[list[Annotated[Text | Picture | Result, Field(discriminator="type")]], text_as("text")]
 
 
 class Assistant(Fields):
@@ -142,8 +154,13 @@ def _messages(turns: Sequence[System | User | Assistant]) -> Iterator[Message]:
         else:
             results = [block.message() for block in blocks if isinstance(block, Result)]
             yield from results
-            if texts or not results:
-                yield Message(role, _joined(texts))
+            if (shown := [block for block in blocks if isinstance(block, Text | Picture)]) or not results:
+                yield _shown(role, shown)
+
+
+def _shown(role: str, blocks: Sequence[Text | Picture]) -> Message:
+    parts = (block.text if isinstance(block, Text) else block.source.data for block in blocks)
+    return Message.from_parts(role, parts, between="\n")
 
 
 def _with_prefill(messages: list[Message]) -> list[Message]:

@@ -19,6 +19,7 @@ BOOKKEEPING = (
 CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")
 STORE = {"store": "no reply can be fetched again by its id"}
 VERBOSITY = {"verbosity": "only the prompt can ask this model for a shorter or longer reply"}
+DETAIL = {"detail": "the model's own processor sizes every image"}
 
 Choice = Literal["auto", "none", "required"]
 

@@ -5,9 +5,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 from pydantic_core import ErrorDetails, from_json
 
+from ....core.images import BadImage, checked, from_data_url
 from ....core.messages import Message
 from ..request import ChatRequest, Refused, ToolCall
 
@@ -58,7 +68,17 @@ def _arguments(given: object) -> object:
         raise ValueError(f"it must hold a JSON object ({error})") from error
 
 
+def _image(url: str) -> str:
+    """A client sends an image's bytes. It can have no URL fetched, and no file of this machine read."""
+    try:
+        return checked(from_data_url(url))
+    except BadImage as error:
+        raise ValueError(f"the image {error}" + ", and no URL is fetched" * (not url.startswith("data:"))) from None
+
+
 Arguments = Annotated[Json, BeforeValidator(_arguments)]
+DataUrl = Annotated[str, AfterValidator(_image)]
+Base64 = Annotated[str, AfterValidator(lambda data: _image(f"data:image;base64,{data}"))]
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Word = Annotated[str, Field(min_length=1)]

@@ -5,14 +5,14 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from ....core.messages import Message
 from ..request import ChatReply, ChatRequest, Delta, Refused, ToolCall
-from .openai import BOOKKEEPING, CACHE_MARKS, STORE, VERBOSITY, Choice, Function, OpenAI, PlainText, thinking
-from .reading import Arguments, Body, Count, Fields, Json, assistant, text_as
+from .openai import BOOKKEEPING, CACHE_MARKS, DETAIL, STORE, VERBOSITY, Choice, Function, OpenAI, PlainText, thinking
+from .reading import Arguments, Body, Count, DataUrl, Fields, Json, assistant, text_as
 from .writing import Part, arguments, event, parts
 
 
@@ -23,6 +23,18 @@ class Text(Fields):
     harmless = (*CACHE_MARKS, "annotations", "logprobs", "parsed")
 
 
+class Picture(Fields):
+    type: Literal["input_image"]
+    image_url: DataUrl
+
+    harmless = CACHE_MARKS
+    neutral = {"detail": ["auto"]}
+    unmet = DETAIL
+
+
+Shown = Annotated[list[Annotated[Text | Picture, Field(discriminator="type")]], text_as("input_text")]
+
+
 class Item(Fields):
     harmless = ("id", "status", "phase", "parsed_arguments")
     neutral = {"caller": [{"type": "direct"}], "async": [False], "encrypted_content": [""]}
@@ -31,7 +43,13 @@ class Item(Fields):
 class Said(Item):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[Text], text_as("input_text")]
+    content: Shown
+
+    @model_validator(mode="after")
+    def _only_users_show_images(self) -> Self:
+        if self.role != "user" and any(isinstance(part, Picture) for part in self.content):
+            raise ValueError("only a user's message or a tool's output can hold an image")
+        return self
 
 
 class Thought(Item):
@@ -51,7 +69,7 @@ class Result(Item):
     type: Literal["function_call_output"]
     call_id: str
     name: str = ""
-    output: Annotated[list[Text], text_as("input_text")]
+    output: Shown
 
 
 def _items(given: object) -> object:
@@ -125,10 +143,15 @@ def _messages(items: Sequence[Input]) -> Iterator[Message]:
             continue
         for item in run:
             if isinstance(item, Said):
-                yield Message("user" if item.role == "user" else "system", _joined(item.content, "\n"))
+                yield _shown("user" if item.role == "user" else "system", item.content)
             elif isinstance(item, Result):
                 name = {"name": item.name} if item.name else {}
-                yield Message("tool", _joined(item.output, "\n"), {"tool_call_id": item.call_id, **name})
+                yield _shown("tool", item.output, tool_call_id=item.call_id, **name)
+
+
+def _shown(role: str, content: Sequence[Text | Picture], **extra: str) -> Message:
+    parts = (part.text if isinstance(part, Text) else part.image_url for part in content)
+    return Message.from_parts(role, parts, extra, between="\n")
 
 
 def _by_model(item: Input) -> bool:
@@ -151,8 +174,8 @@ def _turns(items: Sequence[Input]) -> Iterator[ChatReply]:
     yield turn
 
 
-def _joined(texts: Sequence[Text], between: str) -> str:
-    return between.join(part.text for part in texts)
+def _joined(texts: Sequence[Text | Picture], between: str) -> str:
+    return between.join(part.text for part in texts if isinstance(part, Text))
 
 
 class Responses(OpenAI[Creation]):
