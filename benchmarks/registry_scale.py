@@ -81,7 +81,7 @@ def make_seed_home():
         run("seed", "collect", "--env", "echo.py:Echo", "--policy", "noop", "--seeds", "0", "--name", name)
 
 
-def make_home(path, **sizes):
+def make_home(path, step=STEP, tasks=sys.maxsize, **sizes):
     """A copy of the seed home in which each named run has that many `train` episodes. `other` is one more run."""
     subprocess.run(["cp", "-r", "seed", path], check=True)
     with open_home(path=Path(path).resolve()) as home:
@@ -93,22 +93,23 @@ def make_home(path, **sizes):
         )
         for name, episodes in sizes.items():
             with home.transaction() as db:
-                fill(db, name, episodes)
+                fill(db, name, episodes, step if name == "trained" else 0, tasks)
         home.db.execute("PRAGMA journal_mode = WAL")
     return path
 
 
-def fill(db, name, episodes):
-    values = {"run": name, "episodes": episodes, "group": GROUP, "step": STEP if name == "trained" else 0}
+def fill(db, name, episodes, step, tasks):
+    values = {"run": name, "episodes": episodes, "group": GROUP, "step": step, "tasks": tasks}
     numbers = "WITH RECURSIVE numbers (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM numbers WHERE n + 1 < :episodes)"
     statements = [
         "DELETE FROM episode_records WHERE run = :run AND split = 'train'",
-        f"""{numbers} INSERT INTO task_records SELECT :run, 'train', printf('t%07d', n / :group), '{{}}', n, NULL, NULL,
-            NULL FROM numbers WHERE n % :group = 0""",
+        f"""{numbers} INSERT INTO task_records (run, split, task_id, data, seed)
+            SELECT :run, 'train', printf('t%07d', n / :group), '{{}}', n FROM numbers
+            WHERE n % :group = 0 AND n / :group < :tasks""",
         f"""{numbers} INSERT INTO episode_records SELECT NULL, :run, iif(:step, 1 + n / :step, 0), 'train',
-            printf('t%07d', n / :group), n % :group, iif(:step, n % :step, n) / :group, 1, abs(random() % 10) / 9.0,
-            random() > 0, 'finished', parts, error, info, as_played, seconds, teacher, prompt_messages, restarts,
-            messages, turns, advantage FROM numbers CROSS JOIN pattern""",
+            printf('t%07d', n / :group % :tasks), n % :group, iif(:step, n % :step, n) / :group, 1,
+            abs(random() % 10) / 9.0, random() > 0, 'finished', parts, error, info, as_played, seconds, teacher,
+            prompt_messages, restarts, messages, turns, advantage FROM numbers CROSS JOIN pattern""",
         f"""{numbers} INSERT OR IGNORE INTO metric_records SELECT :run, 1 + n / :step, name, value
             FROM numbers CROSS JOIN (SELECT * FROM metrics WHERE run = :run AND step = 1) WHERE n % :step = 0""",
     ]

@@ -9,6 +9,7 @@ from .core.errors import refuse_windows as _refuse_windows
 if TYPE_CHECKING:
     from .api.functions import check, collect, compare, doctor, dpo, evaluate, rescore, resume, sft, sweep, train
     from .api.serving import serve, serving
+    from .api.watching import ui
     from .core.env import Context, Env, Step
     from .core.errors import RunError, UsageError
     from .core.images import Image
@@ -73,6 +74,7 @@ _MODULES = {
     "sql": "phases.inspection.showing",
     "sweep": "api.functions",
     "train": "api.functions",
+    "ui": "api.watching",
 }
 
 __all__ = [
@@ -115,6 +117,7 @@ __all__ = [
     "sql",
     "sweep",
     "train",
+    "ui",
 ]
 
 

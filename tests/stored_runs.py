@@ -14,7 +14,7 @@ from grpoctl.registry.runs import create_run, update_run
 def episode(task, reward, reply="A reply.", prompt="A question.", **fields):
     messages = (Message("user", prompt), Message("assistant", reply))
     given = {"reward": reward, "graded": True, "messages": messages, "prompt_messages": 1, "group": task} | fields
-    return Episode(Task(f"task{task}"), **given)
+    return Episode(task if isinstance(task, Task) else Task(f"task{task}"), **given)
 
 
 @contextmanager

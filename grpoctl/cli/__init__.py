@@ -30,6 +30,7 @@ for command in (
     running.resume,
     inspection.runs,
     show.show,
+    serving.ui,
     results.report,
     inspection.sql,
     running.rescore,

@@ -13,6 +13,8 @@ RAN_OUT = "agent_ran_out"
 """In the `info` of an agent's episode: why the gateway gave it no further reply."""
 LOWEST = "lowest_of_group"
 """True in the `info` of such an episode if its reward is not its own, but its group's lowest."""
+TAMPERING_KEYS = ("tampering", "flagged")
+"""In an episode's `info`: what its environment says that the policy did to the tests."""
 
 
 @dataclass(frozen=True)

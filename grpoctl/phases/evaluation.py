@@ -11,7 +11,8 @@ from ..core.errors import RunError, UsageError
 from ..core.mixture import Name, about_source, metric_prefix, naming, shares
 from ..core.progress import log
 from ..core.task import Split, Task
-from ..registry.episodes import EpisodeStore, Filter
+from ..registry.episodes import EpisodeStore
+from ..registry.filters import Filter
 from ..reporting.diagnosis import last_line
 from ..reporting.slices import PassTally
 from ..reporting.verdicts import change_in_reward

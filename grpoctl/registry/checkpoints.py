@@ -12,7 +12,7 @@ from ..core.mixture import metric_prefix, metrics_of
 from .files import Stored, stored_files
 from .grades import reward_span
 from .home import Home
-from .metrics import read_metrics
+from .metrics import metric_names, read_metric
 from .runs import Run, all_runs
 
 Series = Mapping[str, list[tuple[int, float]]]
@@ -28,7 +28,8 @@ def validation_scores(home: Home, run: Run, rivals: Sequence[Run] = ()) -> dict[
 
     A mixture's score is the weighted mean of its sources' scores, in units that it shares with its `rivals`.
     """
-    chosen, metrics = run.settings["checkpoint"], read_metrics(home, run.name)
+    chosen, names = run.settings["checkpoint"], metric_names(home, run.name)
+    metrics = {name: [*read_metric(home, run.name, name).items()] for name in names if "val/" in name}
     if not run.weights:
         return _scores(chosen, metrics)
     weights = {name: weight for name, weight in run.weights.items() if weight}

@@ -2,33 +2,20 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any
 
 from ..core.episode import Episode, Turn
 from ..core.progress import log
 from ..core.scrubbing import SCRUBBED, scrubbed, scrubbed_error
 from ..core.task import Split, Task
+from .filters import Filter, condition
 from .home import Home, to_json
 from .images import store_images, stored_message
 
 GRADE = ("graded", "reward", "success", "outcome", "parts", "error", "info")
 ORDER = "step, split, group_index, sample"
 ADD_TASK = "INSERT OR IGNORE INTO task_records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
-
-
-@dataclass(frozen=True)
-class Filter:
-    """Picks episodes. `text` is sought in messages and errors, in any case. `rank` takes the policy's scored ones."""
-
-    step: int | None = None
-    split: str | None = None
-    task_id: str | None = None
-    errors: bool = False
-    text: str | None = None
-    rank: Literal["best", "worst"] | None = None
-    source: str | None = None
 
 
 class EpisodeStore:
@@ -93,10 +80,13 @@ class EpisodeStore:
 
     def find(self, wanted: Filter, limit: int | None = None) -> Iterator[Episode]:
         """Yield the matching episodes, by rank or else in order. Finish with them before writing to the registry."""
-        values = vars(wanted) | {"run": self._run, "text": (wanted.text or "").casefold()}
-        if wanted.text:
-            self._home.db.create_function("mentions", 3, _mentions, deterministic=True)
-        where, order = _clauses(wanted)
+        where, values = condition(self._home, self._run, wanted)
+        # A unary plus keeps SQLite from an index that saves a sort but reads the whole run.
+        order = ORDER if wanted.task_id is None else "+step, +split, +group_index, +sample"
+        if wanted.rank:
+            column = "reward" if wanted.task_id is None and wanted.step is None else "+reward"
+            where += f" AND graded AND NOT teacher AND {column} IS NOT NULL"
+            order = f"{column} DESC, id DESC" if wanted.rank == "best" else f"{column}, id"
         return map(_episode, self._rows(where, order, values, limit))
 
     def by_task(self, split: str, step: int | None = None) -> Iterator[list[Episode]]:
@@ -152,27 +142,6 @@ class EpisodeStore:
     def _key(self, episode: Episode) -> dict[str, Any]:
         place = {"step": episode.step, "split": episode.split, "task_id": episode.task.id, "sample": episode.sample}
         return {"run": self._run, **place}
-
-
-def _clauses(wanted: Filter) -> tuple[str, str]:
-    """The WHERE and ORDER BY. A unary plus keeps SQLite from an index that saves a sort but reads the whole run."""
-    where = [f"{column} = :{column}" for column in ("step", "split", "task_id") if getattr(wanted, column) is not None]
-    if wanted.source is not None:
-        where.append("source_name = :source")
-    if wanted.errors:
-        where.append("outcome = 'error'")  # Only a literal matches the partial index.
-    if wanted.text:
-        where.append("mentions(messages, error, :text)")
-    order = ORDER if wanted.task_id is None else "+step, +split, +group_index, +sample"
-    if wanted.rank:
-        column = "reward" if wanted.task_id is None and wanted.step is None else "+reward"
-        where.append(f"graded AND NOT teacher AND {column} IS NOT NULL")
-        order = f"{column} DESC, id DESC" if wanted.rank == "best" else f"{column}, id"
-    return " AND ".join(["run = :run", *where]), order
-
-
-def _mentions(messages: str, error: str | None, text: str) -> bool:
-    return any(text in part.casefold() for part in [error or "", *(m["content"] for m in json.loads(messages))])
 
 
 def _grade(episode: Episode) -> dict[str, Any]:

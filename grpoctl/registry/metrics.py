@@ -24,6 +24,29 @@ def read_metrics(home: Home, run: str, since: int = 0) -> dict[str, list[tuple[i
     return dict(series)
 
 
+def metric_names(home: Home, run: str) -> list[str]:
+    """The names of a run's metrics, found by hopping through the index from each to the next."""
+    query = """WITH RECURSIVE names (found) AS (
+            SELECT min(name) FROM metric_records WHERE run = :run
+            UNION ALL
+            SELECT (SELECT min(name) FROM metric_records WHERE run = :run AND name > found)
+            FROM names WHERE found NOTNULL
+        ) SELECT found FROM names WHERE found NOTNULL"""
+    return [name for (name,) in home.db.execute(query, {"run": run})]
+
+
+def read_metric(home: Home, run: str, name: str, since: int = 0) -> dict[int, float]:
+    """One metric's values by step, in order."""
+    query = "SELECT step, value FROM metric_records WHERE (run, name) = (?, ?) AND step >= ? AND value NOTNULL"
+    return dict(home.db.execute(f"{query} ORDER BY step", [run, name, since]))
+
+
+def coarse_metric(home: Home, run: str, name: str, stride: int) -> list[float]:
+    """One metric's mean over each `stride` steps."""
+    query = "SELECT avg(value) FROM metric_records WHERE (run, name) = (?, ?) AND value NOTNULL"
+    return [mean for (mean,) in home.db.execute(f"{query} GROUP BY step / ? ORDER BY min(step)", [run, name, stride])]
+
+
 def has_metric(home: Home, run: str, step: int, name: str) -> bool:
     query = "SELECT 1 FROM metric_records WHERE (run, step, name) = (?, ?, ?)"
     return home.db.execute(query, [run, step, name]).fetchone() is not None

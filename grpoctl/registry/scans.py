@@ -1,11 +1,10 @@
 """Passes over many of a run's episodes. None of them holds more than one transcript at a time.
 
-A stored NaN is not valid JSON to SQLite, hence each `json_valid`.
+A stored NaN is not valid JSON to SQLite, hence `json_valid`.
 """
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 from ..core.episode import Episode
@@ -13,33 +12,6 @@ from ..core.scrubbing import scrubbed, scrubbed_error
 from ..core.task import Task
 from .episodes import place_and_grade, truth
 from .home import Home
-
-
-@dataclass(frozen=True)
-class Outline:
-    """A group, by its place and the policy's own results in it."""
-
-    step: int
-    split: str
-    group: int
-    task_id: str
-    reward: float | None
-    errors: int
-    flagged: int
-
-
-def outlines(home: Home, run: str, flags: Sequence[str]) -> list[Outline]:
-    """A run's groups, in the order played. An episode is flagged where its `info` has one of the keys in `flags`."""
-    rows = home.db.execute(
-        """SELECT step, split, group_index, task_id, avg(CASE WHEN graded AND NOT teacher THEN reward END),
-            sum(outcome = 'error'),
-            sum(CASE WHEN json_valid(info) THEN
-                EXISTS (SELECT 1 FROM json_each(info) WHERE key IN (SELECT value FROM json_each(:flags)))
-            ELSE 0 END)
-        FROM episode_records WHERE run = :run GROUP BY step, split, group_index ORDER BY 1, 2, 3""",
-        {"run": run, "flags": json.dumps(flags)},
-    )
-    return [Outline(*row) for row in rows]
 
 
 def bare_episodes(home: Home, run: str, place: tuple[int, str] | None = None) -> list[Episode]:

@@ -62,6 +62,9 @@ MIGRATIONS = {
     "002_advantages": """
         ALTER TABLE episode_records ADD COLUMN advantage REAL;
         ALTER TABLE task_records ADD COLUMN source_name TEXT;
+        CREATE INDEX episodes_with_grades
+            ON episode_records (run, step, split, group_index, task_id, outcome, graded, reward, success, teacher);
+        CREATE INDEX metrics_by_name ON metric_records (run, name, step, value);
         DROP VIEW episodes;
         CREATE VIEW episodes AS
             SELECT run, step, split, task_id, sample, CASE WHEN graded THEN reward END AS reward, outcome, error,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
-from ..core.episode import Episode
+from ..core.episode import TAMPERING_KEYS, Episode
 from ..core.mixture import about_source
 from .falls import lasting_fall
 from .symptoms import Symptoms, windows
@@ -28,7 +28,6 @@ LIMITS = {
     "max_turns": ("turns", "rollout.max_turns"),
     "timeout": ("time", "rollout.episode_timeout"),
 }
-TAMPERING_KEYS = ("tampering", "flagged")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Plots of training, from a run's metrics."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -83,21 +82,6 @@ def training_panels(title: str, metrics: Metrics) -> bytes:
         _line(axes, _points(metrics, name), BLUE)
     for axes in figure.axes[1:]:
         axes.sharex(figure.axes[0])
-    return drawing.png(figure)
-
-
-def reward_curves(runs: Mapping[str, Metrics]) -> bytes:
-    """Several runs' training and validation reward, on one scale."""
-    figure = drawing.new_figure("Reward by step", 11, 4)
-    training, validation = figure.subplots(1, 2, sharex=True, sharey=True)
-    drawing.style_steps(training, "Training")
-    drawing.style_steps(validation, "Validation")
-    training.set_ylabel("mean reward")
-    lines = []
-    for metrics, colour in zip(runs.values(), itertools.cycle(COLOURS)):
-        lines.append(_line(training, _points(metrics, "reward"), colour))
-        _line(validation, _points(metrics, "val/reward"), colour)
-    drawing.legend(figure, lines, [drawing.short(name) for name in runs], columns=6)
     return drawing.png(figure)
 
 

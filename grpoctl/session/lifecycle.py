@@ -10,7 +10,8 @@ from ..core.errors import UsageError
 from ..core.layers import parse
 from ..core.progress import OnProgress, log
 from ..core.settings import Settings
-from ..registry.episodes import EpisodeStore, Filter
+from ..registry.episodes import EpisodeStore
+from ..registry.filters import Filter
 from ..registry.home import Home
 from ..registry.metrics import read_metrics
 from ..registry.runs import Run, claim, create_run, discard_if_empty, get_run, update_run

@@ -1,5 +1,6 @@
 """Stored token ids as text, with the tokens that the policy sampled set apart."""
 
+import threading
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
@@ -19,18 +20,32 @@ if TYPE_CHECKING:
 
 Span = dict[str, Any]
 Decode = Callable[[list[int]], str]
+Decoder = Callable[[Run], Decode | None]
 
 NEW_CONTEXT = "\n\n[a new context begins]\n\n"
 
 
-def marked_tokens(run: Run, episodes: Sequence[Episode]) -> list[list[Span] | None]:
+def marked_tokens(run: Run, episodes: Sequence[Episode], decoder: Decoder | None = None) -> list[list[Span] | None]:
     """Each episode as spans of `text`, special tokens included. The `trained` ones are those that can carry loss.
 
     None for an episode without tokens or with a secret, and for all where the run's tokenizer cannot be had.
     No weights are loaded.
     """
-    decode = _decoder(run) if any(episode.turns for episode in episodes) else None
+    decode = (decoder or _decoder)(run) if any(episode.turns for episode in episodes) else None
     return [_spans(episode, decode) if decode and _may_be_shown(episode) else None for episode in episodes]
+
+
+def remembering_decoder() -> Decoder:
+    """For a process that shows tokens again and again: it loads each run's tokenizer once."""
+    known: dict[str, Decode | None] = {}
+    loading = threading.Lock()
+
+    def decoder(run: Run) -> Decode | None:
+        with loading:
+            known[run.owner] = known.get(run.owner) or _decoder(run)
+        return known[run.owner]
+
+    return decoder
 
 
 def _may_be_shown(episode: Episode) -> bool:

@@ -45,7 +45,7 @@ def test_unscored_episodes_stand_beside_every_figure(cli, collect, monkeypatch):
     assert [finding["name"] for finding in shown["findings"]] == ["unscored episodes"]
     monkeypatch.setattr("grpoctl.reporting.result_plots.overview", lambda *_: b"a plot")
     cli("report", "a", "--out", "a.html", "--summary-out", "a.csv", "--no-tokens")
-    assert "of scored, 33% of all" in Path("a.html").read_text()
+    assert '"success_rate_all": 0.333' in Path("a.html").read_text()
     assert [row["unscored"] for row in csv.DictReader(Path("a.csv").read_text().splitlines())] == ["20"]
 
 

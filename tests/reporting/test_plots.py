@@ -107,9 +107,3 @@ def test_an_overview_counts_every_episode_and_draws_only_some_of_many(figure_of)
     assert [bar.get_height() for bar in spread.containers[0] if bar.get_height()] == [2000, 1000]
     assert len(episodes.collections[0].get_offsets()) <= 500
     assert episodes.lines[0].get_ydata() == pytest.approx(1 / 3, abs=0.01)
-
-
-def test_runs_are_drawn_together(figure_of):
-    figure = figure_of(plots.reward_curves, {"a": {"reward": [(1, 0.2)]}, "b": {"val/reward": [(0, 0.4)]}})
-    assert [[list(line.get_ydata()) for line in axes.lines] for axes in figure.axes] == [[[0.2], []], [[], [0.4]]]
-    assert legend(figure) == ["a", "b"]

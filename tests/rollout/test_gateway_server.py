@@ -14,9 +14,10 @@ import pytest
 from gateway_clients import CLIENTS, KEY, Chat, Messages, Script
 
 from grpoctl.core.errors import UsageError
+from grpoctl.core.hosting import _listener
 from grpoctl.rollout.gateway.app import MAX_BODY_BYTES
 from grpoctl.rollout.gateway.request import ChatReply, Delta, Refused
-from grpoctl.rollout.gateway.server import _listener, listening
+from grpoctl.rollout.gateway.server import listening
 
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 5}
 PATIENCE = 30

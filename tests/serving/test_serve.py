@@ -175,7 +175,7 @@ def test_a_bare_serve_takes_the_latest_training_run_and_sigterm_ends_it(cli, tra
 
     monkeypatch.setattr("grpoctl.cli.serving._print_serving", terminate)
     assert cli("serve", "--port", 0).stdout.startswith("tuned@")
-    assert not {"sampler", "gateway"} & {thread.name for thread in threading.enumerate()}
+    assert not {"sampler", "http"} & {thread.name for thread in threading.enumerate()}
 
 
 def test_a_server_gets_the_checkpoint_and_samples_what_the_local_sampler_does(cli, letters, tiny_model):

@@ -7,8 +7,9 @@ from ...core.episode import Episode
 from ...core.errors import UsageError, unknown
 from ...core.progress import OnProgress
 from ...core.task import SPLITS
-from ...registry.episodes import EpisodeStore, Filter
+from ...registry.episodes import EpisodeStore
 from ...registry.files import shown_status, stored_files
+from ...registry.filters import Filter
 from ...registry.home import Home, home_exists, open_home
 from ...registry.legacy import shown_provenance
 from ...registry.metrics import read_metrics
@@ -25,7 +26,7 @@ def runs() -> list[dict[str, Any]]:
     if not home_exists():
         return []
     with open_home() as home:
-        return [_headline(home, run) for run in all_runs(home)]
+        return [headline(home, run) for run in all_runs(home)]
 
 
 def show(
@@ -65,7 +66,7 @@ def show(
             for transcript, spans in zip(transcripts, marked_tokens(found, shown), strict=True):
                 transcript["tokens"] = spans
         return {
-            **_headline(home, found),
+            **headline(home, found),
             "error": found.error,
             "lineage": [ancestor.name for ancestor in lineage(home, found)],
             "stored_episodes": store.count(),
@@ -105,7 +106,7 @@ def _narrowed(wanted: Filter, run: Run, store: EpisodeStore) -> Filter:
     return next((last for last in lasts if not wanted.source or list(store.find(last, 1))), wanted)
 
 
-def _headline(home: Home, run: Run) -> dict[str, Any]:
+def headline(home: Home, run: Run) -> dict[str, Any]:
     result = (run.result or {}).get("winner") or run.result or {}
     figures = result.get("test") or result
     return {

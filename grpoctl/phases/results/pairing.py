@@ -8,7 +8,8 @@ from ...core.episode import Episode
 from ...core.errors import UsageError
 from ...core.mixture import Name, about_source, by_source, key_of
 from ...core.progress import log
-from ...registry.episodes import EpisodeStore, Filter
+from ...registry.episodes import EpisodeStore
+from ...registry.filters import Filter
 from ...registry.home import Home
 from ...registry.legacy import describe
 from ...registry.runs import Run

@@ -12,6 +12,7 @@ from ...registry.home import Home, open_home
 from ...registry.runs import Run, get_run
 from .report_exports import summary_of, write_episodes, write_summary
 from .report_page import report_page
+from .report_plots import store_plots
 from .report_results import pairs_of, results_of
 
 
@@ -40,9 +41,9 @@ def report(
             pairs = pairs_of(home, results)
             summary = summary_of(home, runs, results, pairs)
             if page or not (sheet or lines):
-                page = _write_page(
-                    home, runs, page, report_page(home, runs, results, pairs, summary, max_episodes, tokens)
-                )
+                page = _write_page(home, runs, page, report_page(home, runs, results, pairs, max_episodes, tokens))
+                if home.writable:
+                    store_plots(home, runs, results, pairs)
         if sheet:
             with _writing(sheet) as file:
                 write_summary(file, sheet.suffix.lower(), home, runs, summary)

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
-from ...core.mixture import metrics_of
+from ...core.mixture import metric_prefix
 from ...registry.episodes import EpisodeStore
 from ...registry.home import Home
-from ...registry.metrics import read_metrics
+from ...registry.metrics import read_metric, read_metrics
 from ...registry.runs import TRAINING_KINDS, Run, lineage
 from ...registry.scans import episode_rows
 from ...reporting.sheets import strict_json, write_csv
@@ -67,17 +67,17 @@ def _run(home: Home, run: Run, results: Sequence[Side]) -> Row:
         **{key: getattr(run, key) for key in ("name", *ABOUT, "created_at", "error")},
         "lineage": [ancestor.name for ancestor in lineage(home, run)],
         "stored_episodes": EpisodeStore(home, run.name).count(),
-        "results": [_figures(home, side) for side in results],
+        "results": [side_figures(home, side) for side in results],
         "findings": findings(home, run),
     }
 
 
-def _figures(home: Home, side: Side) -> Row:
+def side_figures(home: Home, side: Side) -> Row:
     """These episodes were read without their tokens, so their lengths come from the metrics."""
-    found, metrics = figures(side), read_metrics(home, side.run.name, side.step)
+    found = figures(side)
     name = f"{side.split}/reply_tokens" if side.run.played_as in TRAINING_KINDS else "reply_tokens"
     for source, own in found.get("by_source", {}).items():
-        own["mean_tokens"] = dict(metrics_of(metrics, source).get(name, ())).get(side.step)
+        own["mean_tokens"] = read_metric(home, side.run.name, metric_prefix(source) + name).get(side.step)
     place = {"label": side.label, "step": side.step, "split": side.split}
     return {**place, **found, "mean_tokens": side.mean_tokens, "caveat": side.caveat}
 

@@ -1,74 +1,107 @@
-"""Which of a run's groups go into the report's browser, within a budget, and their advantages."""
+"""Which of a run's episodes a report holds, within a budget."""
 
-import json
-from collections.abc import Iterator, Sequence
-from itertools import chain, groupby, zip_longest
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+from typing import TypeVar
 
 from ...core.episode import Episode
-from ...learning.advantages import advantages, group_has_signal
+from ...core.task import SPLITS
 from ...registry.episodes import EpisodeStore
+from ...registry.filters import Filter
+from ...registry.groups import Outline, grades, outlines
 from ...registry.home import Home
 from ...registry.runs import Run
-from ...registry.scans import Outline, bare_episodes, outlines
-from ...reporting.diagnosis import TAMPERING_KEYS
-from ...reporting.transcripts import Shown, shown_group, shown_tokens
+from ...reporting.page import Shown, embedded
+from ...reporting.transcripts import Limits, shown_tokens
 from ...session.tokens import marked_tokens
+from ..browsing.groups import opened_group
 
+T = TypeVar("T")
 Place = tuple[int, str, str]
 """A step, a split and a task."""
 
 MEMBERS = 16
+LIMITS = Limits(text=6000, episode=24_000, pieces=60)
+FAILURES_SHARE = 0.75
 
 
-def browser_groups(
-    home: Home, run: Run, wanted: Sequence[Place], episodes: int, size: int, tokens: bool
-) -> tuple[list[Shown], int]:
-    """Groups in the order played, within `episodes` and `size` bytes of JSON; and the number of the run's groups."""
-    everything = outlines(home, run.name, TAMPERING_KEYS)
-    store = EpisodeStore(home, run.name)
-    chosen: list[tuple[Outline, list[Episode], Shown]] = []
+@dataclass(frozen=True)
+class Held:
+    episodes: list[Episode]
+    shown: Shown
+    size: int
+
+
+class Budget:
+    """The groups that a report holds so far, some with only a few of their members, and the room that is left."""
+
+    def __init__(self, home: Home, run: Run, episodes: int, size: int) -> None:
+        self._home, self._run = home, run
+        self.episodes, self.size = episodes, size
+        self.groups = {_key(group): group for group in outlines(home, run.name, Filter())}
+        self.held: dict[Outline, Held] = {}
+
+    def take(self, picks: Iterable[tuple[Outline, Filter]], share: float = 1.0) -> None:
+        """Add the members that each filter picks of its group, until `share` of the room that is left is used."""
+        spare_episodes, spare_size = int(self.episodes * (1 - share)), self.size * (1 - share)
+        for found, wanted in picks:
+            if self.episodes <= spare_episodes or self.size <= spare_size:
+                return
+            if (group := self.groups.get(_key(found))) and not self._add(group, wanted, self.episodes - spare_episodes):
+                return
+
+    def _add(self, group: Outline, wanted: Filter, most: int) -> bool:
+        home, run, before = self._home, self._run, self.held.get(group, Held([], {}, 0))
+        had = {episode.sample for episode in before.episodes}
+        others = [each for each in grades(home, run.name, group, wanted) if each["matching"]]
+        if wanted == Filter():
+            others = _extremes(others, MEMBERS)
+        new = [each["sample"] for each in others if each["sample"] not in had][:most]
+        stored = EpisodeStore(home, run.name).group(*_key(group)) if new else []
+        if not (episodes := [episode for episode in stored if episode.sample in had.union(new)]):
+            return True
+        shown = opened_group(home, run, group, episodes, Filter(), LIMITS)
+        if (size := len(embedded(shown))) - before.size > self.size:
+            return False
+        self.held[group] = Held(episodes, shown, size)
+        self.episodes, self.size = self.episodes - len(new), self.size - size + before.size
+        return True
+
+
+def held_groups(home: Home, run: Run, wanted: Sequence[Place], episodes: int, size: int, tokens: bool) -> list[Shown]:
+    """Groups in the order played, within `episodes` and `size` bytes of JSON. What went wrong is taken first."""
+
+    def having(picked: Filter, whole: bool = False) -> Iterator[tuple[Outline, Filter]]:
+        return ((group, Filter() if whole else picked) for group in _spread(outlines(home, run.name, picked)))
+
     kept_for_tokens = size // 3 if tokens else 0
-    room = size - kept_for_tokens
-    for outline in _by_priority(everything, wanted):
-        if not (group := store.group(outline.step, outline.split, outline.group)):
-            continue  # A live run has just taken back a failed episode.
-        members = _extremes(group, MEMBERS if chosen else min(MEMBERS, episodes))
-        if not 0 < len(members) <= episodes:
-            break
-        shown = shown_group(members, _advantages(home, run, group))
-        shown |= {"run": run.name, "size": len(group), "reward": outline.reward}
-        if (cost := _size(shown)) > room:
-            break
-        chosen.append((outline, members, shown))
-        room, episodes = room - cost, episodes - len(members)
+    budget = Budget(home, run, episodes, size - kept_for_tokens)
+    budget.take(_in_turn(having(Filter(mark="tampering")), *(having(Filter(split=s, errors=True)) for s in SPLITS)))
+    failures = (having(Filter(split=split, mark="failure"), whole=split == "train") for split in reversed(SPLITS))
+    budget.take(_in_turn(*failures), FAILURES_SHARE)
+    budget.take((group, Filter()) for group in _by_interest(list(budget.groups.values()), wanted))
     if tokens:
-        members = [episode for _, group, _ in chosen for episode in group]
-        cards = [card for *_, shown in chosen for card in shown["members"]]
-        _add_tokens(run, members, cards, room + kept_for_tokens)
-    chosen.sort(key=lambda item: (item[0].step, item[0].split != "train", item[0].split, item[0].group))
-    return [shown for *_, shown in chosen], len(everything)
+        _add_tokens(run, list(budget.held.values()), budget.size + kept_for_tokens)
+    return [budget.held[group].shown for group in budget.groups.values() if group in budget.held]
 
 
-def _by_priority(groups: Sequence[Outline], wanted: Sequence[Place]) -> Iterator[Outline]:
-    """Yield every group once. The kinds take turns, so that a budget of any size has some of each."""
-    by_place = {(group.step, group.split, group.task_id): group for group in groups}
+def _key(group: Outline) -> tuple[int, str, int]:
+    return group.step, group.split, group.group
+
+
+def _in_turn(*kinds: Iterable[T]) -> Iterator[T]:
+    """One of each kind after the other, so that a budget of any size has some of each."""
+    return filter(None, chain.from_iterable(zip_longest(*kinds)))
+
+
+def _by_interest(groups: Sequence[Outline], wanted: Sequence[Place]) -> Iterator[Outline]:
+    """Yield every group, beginning with the tasks that changed, a spread over the run, the worst and the best."""
+    by_place = {(group.step, group.split, group.task): group for group in groups}
     changed = [by_place[place] for place in wanted if place in by_place]
     main = [group for group in groups if group.split == "train"] or groups
     ranked = sorted((group for group in main if group.reward is not None), key=lambda group: group.reward or 0.0)
-    kinds = (
-        changed[::2],
-        changed[1::2],
-        _spread(main),
-        _spread([group for group in groups if group.flagged]),
-        _spread([group for group in groups if group.errors]),
-        ranked[:5],
-        ranked[:-6:-1],
-    )
-    seen = set()
-    for group in chain(chain.from_iterable(zip_longest(*kinds)), _spread(groups)):
-        if group and group not in seen:
-            seen.add(group)
-            yield group
+    return chain(_in_turn(changed[::2], changed[1::2], _spread(main), ranked[:5], ranked[:-6:-1]), _spread(groups))
 
 
 def _spread(groups: Sequence[Outline]) -> Iterator[Outline]:
@@ -79,56 +112,14 @@ def _spread(groups: Sequence[Outline]) -> Iterator[Outline]:
         yield from groups[2**power :: 2 ** (power + 1)]
 
 
-def _extremes(group: Sequence[Episode], count: int) -> list[Episode]:
-    """At most `count` members: the errors and the worst, and the best."""
-    if len(group) <= count:
-        return list(group)
-    ranked = sorted(group, key=lambda episode: (episode.reward is not None, episode.reward or 0.0))
-    return sorted([*ranked[: count // 2], *ranked[len(ranked) - (count + 1) // 2 :]], key=lambda e: e.sample)
+def _extremes(members: Sequence[Shown], count: int) -> list[Shown]:
+    """At most `count` members: the worst, the best, the next worst and so on."""
+    ranked = sorted(members, key=lambda member: (member["reward"] is not None, member["reward"] or 0.0))
+    return list(_in_turn(ranked, reversed(ranked)))[: min(count, len(ranked))]
 
 
-def _advantages(home: Home, run: Run, group: Sequence[Episode]) -> dict[int, float]:
-    """The advantages that the update used, by sample."""
-    first = group[0]
-    if first.split == "train" and (stored := EpisodeStore(home, run.name).advantages(first.step)):
-        return {sample: value for (index, sample), value in stored.items() if index == first.group}
-    return _computed_advantages(home, run, group)
-
-
-def _computed_advantages(home: Home, run: Run, group: Sequence[Episode]) -> dict[int, float]:
-    """The advantages of a step that release 0.1.0 made, or those that a group would get where no update used it."""
-    first, grpo = group[0], run.settings["grpo"]
-    batch: Sequence[Sequence[Episode]] = [group]
-    if run.played_as == "train" and first.split == "train" and grpo["scale_rewards"] == "batch":
-        others = _batch(bare_episodes(home, run.name, (first.step, "train")), run.settings["train"]["groups_per_step"])
-        batch = [group, *(other for other in others if other[0].group != first.group)]
-    scored = [[e for e in members if e.graded and e.reward is not None] for members in batch]
-    if len(scored[0]) < 2:
-        return {}
-    rewards = [[episode.reward or 0.0 for episode in members] for members in scored if len(members) > 1]
-    values = advantages(rewards, grpo["advantage"], grpo["scale_rewards"])[0]
-    return {episode.sample: value for episode, value in zip(scored[0], values, strict=True)}
-
-
-def _batch(episodes: Sequence[Episode], size: int) -> list[list[Episode]]:
-    """The groups of a step that were in its update: refills took the place of those that tied."""
-    played = [list(group) for _, group in groupby(episodes, lambda episode: episode.group)]
-    kept, refills = played[:size], played[size:]
-    while refills and len(useful := [group for group in kept if group_has_signal(group)]) < size:
-        kept, refills = useful + refills[: size - len(useful)], refills[size - len(useful) :]
-    return kept
-
-
-def _add_tokens(run: Run, episodes: Sequence[Episode], members: Sequence[Shown], room: int) -> None:
-    masking = run.settings["grpo"]["mask_truncated_completions"]
-    for episode, member, spans in zip(episodes, members, marked_tokens(run, episodes), strict=True):
-        if spans and (cost := _size(shown := shown_tokens(spans))) <= room:
-            in_update = run.played_as == "train" and episode.split == "train" and member["advantage"] is not None
-            member |= {"tokens": shown, "trained": in_update and not (masking and episode.outcome != "finished")}
-            room -= cost
-
-
-def _size(shown: object) -> int:
-    """A value's size in the page, where each of HTML's special characters takes an escape."""
-    text = json.dumps(shown)
-    return len(text) + 5 * sum(map(text.count, "<>&'"))
+def _add_tokens(run: Run, groups: Sequence[Held], room: int) -> None:
+    members = [member for group in groups for member in group.shown["members"]]
+    for member, spans in zip(members, marked_tokens(run, [e for group in groups for e in group.episodes]), strict=True):
+        if spans and (cost := len(embedded(shown := shown_tokens(spans, LIMITS)))) <= room:
+            member["tokens"], room = shown, room - cost

@@ -1,7 +1,6 @@
-"""The report's plots. Those that are final are stored with their run; a live run's folder is left to its process."""
+"""The pictures that a report stores with finished runs. A live run's folder is left to its process."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from ...core.seeds import content_id
 from ...registry.files import store_drawn, stored_files
@@ -13,47 +12,48 @@ from ...reporting.statistics import task_means
 from .pairing import Pair, Side
 
 
-@dataclass(frozen=True)
-class Plot:
-    title: str
-    image: bytes
-    wide: bool = True
+def store_plots(home: Home, runs: Sequence[Run], results: Sequence[Sequence[Side]], pairs: Sequence[Pair]) -> None:
+    """Store each comparison, a training run's curves if it lacks them, and an overview of a run that has neither.
+
+    Those of a mixture are drawn for each source, since their rewards have no common scale.
+    """
+    compared = [pair for pair in pairs if pair.difference]
+    for pair in compared:
+        if pair.a.run.status == pair.b.run.status == "done":
+            for part in pair.by_source.values() or [pair]:
+                _store_comparison(home, part)
+    paired = {side.run.name for pair in compared for side in (pair.a, pair.b)}
+    for run, played in zip(runs, results, strict=True):
+        if run.status != "done":
+            continue
+        if run.played_as in TRAINING_KINDS:
+            _store_curves(home, run)
+        elif played and run.name not in paired:
+            for side in played[0].by_source.values() or played:
+                if task_means(side.episodes, "reward"):
+                    store_drawn(
+                        home, run.name, _file("results", side), result_plots.overview(_title(side), side.episodes)
+                    )
 
 
-def run_plots(home: Home, run: Run, results: Sequence[Side]) -> Iterator[Plot]:
-    """A training run's curves, or an overview of any other's `results`."""
-    if run.played_as in TRAINING_KINDS:
-        metrics = read_metrics(home, run.name)
-        curve = _kept(home, run, "reward.png", lambda: plots.reward_curve(run.name, metrics))
-        yield Plot(f"{run.name}: reward in training, validation and test", curve, wide=False)
-        panels = _kept(home, run, "training.png", lambda: plots.training_panels(run.name, metrics))
-        yield Plot(f"{run.name}: the reward's parts and the training metrics", panels)
-    elif results and task_means(results[0].episodes, "reward"):
-        image = _kept(home, run, "results.png", lambda: result_plots.overview(run.name, results[0].episodes))
-        yield Plot(f"{run.name}: its episodes", image)
+def _store_comparison(home: Home, pair: Pair) -> None:
+    a, b = pair.a, pair.b
+    image = result_plots.comparison(
+        _title(a), _title(b), "reward", *pair.means, (a.episodes, b.episodes), verdict=False
+    )
+    store_drawn(home, b.run.name, _file(f"against-{content_id(a.label, b.label)[:8]}", b), image)
 
 
-def pair_plot(home: Home, pair: Pair) -> Iterator[Plot]:
-    if pair.difference:
-        a, b = pair.a, pair.b
-        episodes = (a.episodes, b.episodes)
-        image = result_plots.comparison(a.label, b.label, "reward", *pair.means, episodes, verdict=False)
-        if home.writable and a.run.status == b.run.status == "done":
-            store_drawn(home, b.run.name, f"against-{content_id(a.label, b.label)[:8]}.png", image)
-        yield Plot(f"{b.label} against {a.label}", image)
+def _store_curves(home: Home, run: Run) -> None:
+    intact = {stored.path.name for stored in stored_files(home, run.name, "plot") if stored.intact()}
+    for name, draw in plots.curves(run.name, read_metrics(home, run.name), run.weights).items():
+        if name not in intact:
+            store_drawn(home, run.name, name, draw())
 
 
-def shared_plot(home: Home, runs: Sequence[Run]) -> Iterator[Plot]:
-    metrics = {run.name: read_metrics(home, run.name) for run in runs if run.played_as in TRAINING_KINDS}
-    if len(metrics) > 1:
-        yield Plot("The training runs together", plots.reward_curves(metrics))
+def _title(side: Side) -> str:
+    return f"{side.label}: {side.source}" if side.source else side.label
 
 
-def _kept(home: Home, run: Run, name: str, draw: Callable[[], bytes]) -> bytes:
-    """Draw and store a plot. Only training's are reused: it stores them whenever it ends, and other runs do not."""
-    if run.status != "done":
-        return draw()
-    for stored in stored_files(home, run.name, "plot") if run.kind in TRAINING_KINDS else ():
-        if stored.path.name == name and stored.intact():
-            return stored.path.read_bytes()
-    return store_drawn(home, run.name, name, draw()).read_bytes() if home.writable else draw()
+def _file(stem: str, side: Side) -> str:
+    return f"{stem}-{side.source}.png" if side.source else f"{stem}.png"

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from ...registry.checkpoints import shipped_checkpoint
 from ...registry.home import Home
-from ...registry.metrics import read_metrics
+from ...registry.metrics import read_metric
 from ...registry.runs import TRAINING_KINDS, Run, all_runs
 from ...registry.scans import bare_episodes
 from ...reporting.verdicts import errors_left_out, holm, without_verdicts
@@ -13,20 +14,22 @@ from .pairing import Pair, Side, mismatch, narrowed, pair_up
 
 
 def results_of(home: Home, run: Run) -> list[Side]:
-    """A run's results. A training run has its start and its end, from validation until it has a final test."""
-    metrics = {name: dict(series) for name, series in read_metrics(home, run.name).items()}
+    """A run's results. A training run has its start and what it would ship, from validation until its final test."""
     if run.played_as not in TRAINING_KINDS:
         episodes = [episode for episode in bare_episodes(home, run.name) if not episode.teacher]
         stopped = cut_short(run)
         state = f"is {run.status}" if stopped == run.name else "did not finish"
         caveat = stopped and f"{stopped} {state}: these are its quickest episodes."
-        return [Side(run.name, run, episodes, metrics.get("reply_tokens", {}).get(0), caveat)] if episodes else []
-    if run.result and "test" in run.result and run.status != "running":
-        split, steps, caveat = "test", [0, run.result["checkpoint"]], None
+        tokens = read_metric(home, run.name, "reply_tokens")
+        return [Side(run.name, run, episodes, tokens.get(0), caveat)] if episodes else []
+    shipped, result = shipped_checkpoint(home, run), run.result or {}
+    if "test" in result and run.status != "running" and (not shipped or shipped.step == result["checkpoint"]):
+        split, steps, caveat = "test", [0, result["checkpoint"]], None
     else:
-        split, steps = "val", sorted(metrics.get("val/reward", ()))
+        split, steps = "val", [*read_metric(home, run.name, "val/reward")]
+        steps += [step for step in steps if shipped and step == shipped.step]
         caveat = f"{run.name} has no final test, so these figures are from validation."
-    tokens = metrics.get(f"{split}/reply_tokens", {})
+    tokens = read_metric(home, run.name, f"{split}/reply_tokens")
     return [
         Side(f"{run.name}@{step}" if step else f"{run.name} at the start", run, episodes, tokens.get(step), caveat)
         for step in sorted({*steps[:1], *steps[-1:]})

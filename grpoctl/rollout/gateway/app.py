@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import aclosing, suppress
@@ -15,6 +14,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from ...core.hosting import LOOPBACK
 from ...core.progress import log
 from .dialects.chat_completions import ChatCompletions
 from .dialects.messages import Messages
@@ -25,7 +25,6 @@ from .request import Authorise, ChatReply, Delta, Refused, Responder
 
 DIALECTS: Sequence[type[Dialect[Any]]] = (ChatCompletions, Responses, Messages)
 MAX_BODY_BYTES = 16 * 2**20
-LOOPBACK = re.compile(r"(\w+://)?(localhost|127(\.\d+){3}|\[::1])(:\d+)?", re.IGNORECASE)
 LINGER_SECONDS = 10
 
 # No connection is kept. Agents seldom close their clients, which would use up this process's files, and a client that

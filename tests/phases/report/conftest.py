@@ -1,6 +1,6 @@
 import pytest
 
-DRAWN = ("plots.reward_curves", "result_plots.comparison", "result_plots.overview")
+DRAWN = ("result_plots.comparison", "result_plots.overview")
 
 
 @pytest.fixture(autouse=True)

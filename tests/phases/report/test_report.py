@@ -14,12 +14,14 @@ from grpoctl.core.episode import Turn
 from grpoctl.registry.episodes import EpisodeStore
 from grpoctl.registry.files import stored_files
 from grpoctl.registry.home import open_home
+from grpoctl.reporting.page import chart_library
 
 FORMULAS = ["=1+1", "+1+1", "-1+1", "@SUM(A1)", "\t=1+1", " =1+1"]
 
 
 def groups_in(path):
-    return json.loads(re.search(r'id="data">(.*?)</script>', Path(path).read_text())[1])
+    stored = json.loads(re.search(r'id="stored">(.*?)</script>', Path(path).read_text())[1])
+    return [group for run in stored["each"].values() for group in run["groups"]]
 
 
 def browse(*runs, **options):
@@ -144,12 +146,25 @@ def test_a_few_transcripts_cover_the_run_and_its_rare_events(home):
     assert browse("run1", max_episodes=0) == []
 
 
+def test_errors_and_held_out_failures_are_kept_before_the_failures_of_training(home):
+    places = [(step, sample) for step in range(1, 51) for sample in range(8)]
+    episodes = [episode(step, n % 2, step=step, sample=n, success=n % 2 == 1) for step, n in places]
+    episodes += [episode(step, None, step=step, sample=8, outcome="error") for step in range(1, 31)]
+    episodes += [episode(task, 0.0, step=20, split="val", success=task != 13) for task in range(20)]
+    store_run("run1", episodes, "train")
+    held = [
+        (group["split"], member["marks"]) for group in browse("run1", max_episodes=60) for member in group["members"]
+    ]
+    assert len(held) == 60 and ("val", ["failure"]) in held and held.count(("train", ["failure"])) == 30
+    assert ("train", ["success", "signal"]) in held
+
+
 def test_huge_transcripts_leave_the_page_small(home):
     messages = tuple(Message("assistant", f"<{turn}>" + "<" * 600) for turn in range(100))
     store_run("run1", [episode(task, 1.0, messages=messages, info={"log": "x" * 10**5}) for task in range(60)])
     path = grpoctl.report("run1", tokens=False)["files"]["report"]
     text = json.dumps(groups_in(path)[0])
-    assert 5e6 < Path(path).stat().st_size < 6.2e6
+    assert 5e6 < Path(path).stat().st_size - len(chart_library()) < 6.2e6
     assert all(part in text for part in ("<0>", "<99>", "39 messages left out", "characters left out"))
 
 

@@ -1,0 +1,1 @@
+"""The live page: its routes, and the questions that they answer."""
