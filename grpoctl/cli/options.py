@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -41,6 +42,12 @@ def _without_types(parameters: list[Any]) -> list[Any]:
     return parameters
 
 
+def _with_empty_values(args: list[str], optional: list[str]) -> list[str]:
+    """Give "" to an option whose value may be left out, and was. Typer knows no such options."""
+    pairs = itertools.pairwise([*args, "-"])
+    return [f"{word}=" if word in optional and following.startswith("-") else word for word, following in pairs]
+
+
 class Group(TyperGroup):
     def get_params(self, ctx: Any) -> list[Any]:
         return _without_types(super().get_params(ctx))
@@ -52,6 +59,7 @@ class Command(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Refuse an option that is given twice, of which the parser would silently keep the last value."""
+        args = _with_empty_values(args, [p.opts[0] for p in self.params if (p.metavar or "").startswith("[")])
         order = [] if ctx.resilient_parsing else self.make_parser(ctx).parse_args(list(args))[2]
         for option, count in Counter[Any](order).items():
             if count > 1 and option.opts[0] == "--data" and not option.multiple:

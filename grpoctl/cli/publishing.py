@@ -15,23 +15,26 @@ from .tables import short_path
 
 Repo = Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Push here, not to USER/MODEL-ENV-RUN.")]
 Public = Annotated[bool, typer.Option("--public", help="Push to a public repository, not a private one.")]
+GGUF = "A file for llama.cpp, and a Modelfile for Ollama. By default Q8_0; or Q4_K_M, F16, ..."
 
 
 def export(
     ref: Annotated[str, typer.Argument(help="A run, RUN@STEP, a PEFT folder or a Hub id.")],
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")],
     merged: Annotated[bool, typer.Option("--merged", help="A whole model, with the adapter merged in.")] = False,
+    gguf: Annotated[str | None, typer.Option(metavar="[QUANT]", help=GGUF)] = None,
     force: Annotated[bool, typer.Option("--force", help="Write into a folder that is not empty.")] = False,
     json: Json = False,
 ) -> None:
     """Write an adapter that stock PEFT loads, with its card and plots."""
-    deliver(lambda: grpoctl.export(ref, out, merged=merged, force=force), json, _print_export)
+    quantisation = gguf or gguf is not None
+    deliver(lambda: grpoctl.export(ref, out, merged=merged, gguf=quantisation, force=force), json, _print_export)
 
 
 def _print_export(result: dict[str, Any]) -> None:
     line(f"Wrote {short_path(result['out'])}: {', '.join(result['files'])}")
     if gap := result["logprob_gap"]:
-        line(f"Log-prob gap to the adapter: mean {gap['mean']:.2g}, max {gap['max']:.2g}, over {gap['tokens']} tokens")
+        line("Log-prob gap to the trained policy: mean {mean:.2g}, max {max:.2g}, over {tokens} tokens".format(**gap))
     line("Its README.md has the lines that load it.")
 
 

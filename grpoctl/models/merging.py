@@ -17,25 +17,43 @@ from .policy import Policy
 PROBE = "Why is the sky blue? Answer in one sentence, then count from 1 to 20."
 
 
-def merge(settings: ModelSettings, adapter: Path, folder: Path, rows: Sequence[Row]) -> dict[str, float]:
-    """Save the merged model in `folder`. Gives how far its log-probs, read back, are from the adapter's."""
-    template = adapter / TEMPLATE_FILE
-    settings = settings.model_copy(
-        update={
-            "device": "cuda" if settings.device == "cuda" and torch.cuda.is_available() else "cpu",
-            "chat_template": str(template) if template.exists() else None,
-            "share_prefixes": False,
-            "loader": "transformers",
-        }
-    )
-    base = describe_base(settings, adapter)
-    if not rows:
-        content = [{"type": "text", "text": PROBE}] if base.config.model_type in FAMILIES else PROBE
-        ids = base.tokenizer.apply_chat_template([{"role": "user", "content": content}], return_dict=False)
-        rows = [(ids, range(1, len(ids)))]
-    trained = _logprobs(base, settings, adapter, rows)
-    _save_merged(base, settings, adapter, folder)
-    gaps = (_logprobs(base, settings.model_copy(update={"load_in_4bit": False}), folder, rows) - trained).abs()
+class Trained:
+    """The adapter, or all the weights, in `folder`. They are loaded anew for each use."""
+
+    def __init__(self, settings: ModelSettings, folder: Path) -> None:
+        template, self._folder = folder / TEMPLATE_FILE, folder
+        self._settings = settings.model_copy(
+            update={
+                "device": "cuda" if settings.device == "cuda" and torch.cuda.is_available() else "cpu",
+                "chat_template": str(template) if template.exists() else None,
+                "share_prefixes": False,
+                "loader": "transformers",
+            }
+        )
+        self.base = describe_base(self._settings, folder)
+
+    def probe(self) -> list[Row]:
+        """Tokens to measure on, where no episodes are stored."""
+        content = [{"type": "text", "text": PROBE}] if self.base.config.model_type in FAMILIES else PROBE
+        ids = self.base.tokenizer.apply_chat_template([{"role": "user", "content": content}], return_dict=False)
+        return [(ids, range(1, len(ids)))]
+
+    def logprobs(self, rows: Sequence[Row]) -> Tensor:
+        return _logprobs(self.base, self._settings, self._folder, rows)
+
+    def save_merged(self, folder: Path) -> None:
+        _save_merged(self.base, self._settings, self._folder, folder)
+
+    def merge(self, folder: Path, rows: Sequence[Row]) -> dict[str, float]:
+        """Save the merged model in `folder`. Gives how far its log-probs, read back, are from the adapter's."""
+        trained = self.logprobs(rows := rows or self.probe())
+        self.save_merged(folder)
+        unquantised = self._settings.model_copy(update={"load_in_4bit": False})
+        return gap(_logprobs(self.base, unquantised, folder, rows), trained)
+
+
+def gap(logprobs: Tensor, others: Tensor) -> dict[str, float]:
+    gaps = (logprobs - others).abs()
     return {"mean": float(gaps.mean()), "max": float(gaps.max()), "tokens": len(gaps)}
 
 

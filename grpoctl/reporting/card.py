@@ -44,6 +44,7 @@ class Card:
     own_tokenizer: bool = False
     embeddings: int | None = None
     gap: Mapping[str, float] | None = None
+    gguf: Mapping[str, Any] | None = None
     kind: str | None = None
     step: int | None = None
     lineage: Sequence[Mapping[str, Any]] = ()

@@ -35,12 +35,16 @@ SHOWN_FOR_GRPO = ("grpo.loss_type", "train.groups_per_step", "rollout.num_genera
 
 @dataclass(frozen=True)
 class Weights:
-    """What is exported. `model` says how its base is loaded. `gap` is set where `folder` holds a merged copy."""
+    """What is exported. `model` says how its base is loaded. `gap` is set where `folder` holds a merged copy.
+
+    `gguf` describes that copy if it is one for llama.cpp.
+    """
 
     source: Reference
     model: ModelSettings
     folder: Path
     gap: Mapping[str, float] | None = None
+    gguf: Mapping[str, Any] | None = None
 
 
 def find_weights(home: Home, ref: str) -> Weights:
@@ -76,8 +80,14 @@ def title(run: Run) -> str:
     return re.sub(r"[^A-Za-z0-9_.]+|\.[.-]+", "-", "-".join(parts))[-96:].strip("-.").replace("--", "-")
 
 
+def title_of(weights: Weights) -> str:
+    return title(run) if (run := weights.source.run) else public_name(weights.source.exact or "")
+
+
 def outdated(present: Sequence[str], files: Files) -> list[str]:
     """What is left of earlier weights, and would be loaded as if it belonged to the new ones."""
+    if "Modelfile" in files:  # A GGUF file is whole in itself.
+        return []
     shards = [name for name in present if fnmatch(name, "model*.safetensors*")]
     earlier = {*ADAPTER_FOLDER, *shards, *(MODEL_FILES if shards else ())}
     return [name for name in present if name in earlier and name not in files]
@@ -95,7 +105,7 @@ def weight_files(home: Home, weights: Weights, place: Place) -> Files:
     plots = {Path(plot).name: home.path / plot for plot in ((run and run.result) or {}).get("plots", [])}
     plots = {name: path for name, path in plots.items() if path.exists()}
     card = Card(
-        title=title(run) if run else public_name(weights.source.exact or ""),
+        title=title_of(weights),
         place=place,
         model=weights.model.model_dump() | {"name": public_name(base) if place.repo else base},
         base_is_local=public_name(base) != base,
@@ -104,6 +114,7 @@ def weight_files(home: Home, weights: Weights, place: Place) -> Files:
         **(_about_tokens(weights.folder) if adapter and files.keys() & VOCABULARIES else {}),
         sees=_sees(weights.folder, adapter),
         gap=weights.gap,
+        gguf=weights.gguf,
         plots=list(plots),
         **about,
     )

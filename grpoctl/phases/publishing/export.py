@@ -12,25 +12,35 @@ from ...registry.episodes import EpisodeStore
 from ...registry.home import Home, open_home
 from ...reporting.card import Place
 from .bundle import Files, Weights, find_weights, outdated, weight_files
+from .gguf.llama_cpp import USUAL, find_llama_cpp
 
 GAP_EPISODES = 16
 
 
-def export(ref: str, out: str | Path, *, merged: bool = False, force: bool = False) -> dict[str, Any]:
+def export(
+    ref: str, out: str | Path, *, merged: bool = False, gguf: bool | str = False, force: bool = False
+) -> dict[str, Any]:
     """Write a checkpoint and its card to `out`. `force` allows a folder that is not empty, whose other files stay.
 
-    `merged` writes a whole model, and measures how far its log-probs are from the adapter's.
+    `merged` writes a whole model, and measures how far its log-probs are from the adapter's. `gguf` does the same for
+    llama.cpp and Ollama. It may name a quantisation, such as "Q4_K_M", and True is "Q8_0".
     """
     folder = Path(out).expanduser().resolve()
     with open_home(create=Path(ref).is_dir() or "/" in ref) as home:
         weights = find_weights(home, ref)
         _check_folder(folder, force, home.path / "runs", weights.folder, Path(weights.model.name or ""))
+        if tools := find_llama_cpp() if gguf else None:
+            quantisation = tools.quantisation(gguf if isinstance(gguf, str) else USUAL)
         folder.parent.mkdir(parents=True, exist_ok=True)
         # On the same disk, so that nothing reaches the folder until all is written.
         with tempfile.TemporaryDirectory(
             prefix=".export-", dir=folder if folder.exists() else folder.parent
         ) as scratch:
-            if merged and weights.source.adapter_config:
+            if tools:
+                from .gguf.writing import write_gguf  # It brings in torch.
+
+                weights = write_gguf(tools, quantisation, weights, _played(home, weights), Path(scratch))
+            elif merged and weights.source.adapter_config:
                 weights = _merged(home, weights, Path(scratch))
             elif merged:
                 log.info(f"{weights.source.exact} trained all weights, so there is nothing to merge.")
@@ -42,6 +52,7 @@ def export(ref: str, out: str | Path, *, merged: bool = False, force: bool = Fal
         "out": str(folder),
         "files": sorted(files),
         "logprob_gap": weights.gap,
+        "gguf": weights.gguf,
     }
 
 
@@ -55,14 +66,19 @@ def _check_folder(folder: Path, force: bool, *protected: Path) -> None:
 
 
 def _merged(home: Home, weights: Weights, scratch: Path) -> Weights:
-    from ...models.merging import merge  # It brings in torch.
+    from ...models.merging import Trained  # It brings in torch.
 
-    run, rows = weights.source.run, []
-    if run:
-        store = EpisodeStore(home, run.name)
-        episodes = store.read(weights.source.step, limit=GAP_EPISODES) or store.read(limit=GAP_EPISODES)
-        rows = [row for episode in episodes for row in episode.contexts() if row[1]]
-    return replace(weights, folder=scratch, gap=merge(weights.model, weights.folder, scratch, rows))
+    gap = Trained(weights.model, weights.folder).merge(scratch, _played(home, weights))
+    return replace(weights, folder=scratch, gap=gap)
+
+
+def _played(home: Home, weights: Weights) -> list[tuple[list[int], list[int]]]:
+    """Contexts to measure a gap on, each with the places that the policy sampled."""
+    if not (run := weights.source.run):
+        return []
+    store = EpisodeStore(home, run.name)
+    episodes = store.read(weights.source.step, limit=GAP_EPISODES) or store.read(limit=GAP_EPISODES)
+    return [row for episode in episodes for row in episode.contexts() if row[1]]
 
 
 def _write(files: Files, scratch: Path, folder: Path) -> None:
