@@ -42,7 +42,8 @@ def choose(
         if missing := [level for level in levels if level >= count]:
             has = f"the levels 0 to {count - 1}" if count else "no levels"
             leave_out(name, asked, f"{name} has {has}, so not {missing[0]}. Change --env-arg levels.")
-        chosen += [Generator(name, level, own) for level in levels or [None] if level not in missing]
+        kept: list[int | None] = [level for level in levels if level not in missing] if levels else [None]
+        chosen += [Generator(name, level, own) for level in kept]
     return chosen
 
 

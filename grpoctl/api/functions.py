@@ -190,7 +190,8 @@ def resume(
     layer = _layer("resume", settings, options, AGAIN)
     with _working(layer, create=False) as (home, plain), _watching(on_progress) as watch:
         changes = _new(plain, stored := get_run(home, run), *(option.key for option in AGAIN.values()))
-        return (rounds if stored.kind == "sweep" else running).resume(home, run, steps, changes, watch)
+        go_on = rounds.resume if stored.kind == "sweep" else running.resume
+        return go_on(home, run, steps, changes, watch)
 
 
 def compare(

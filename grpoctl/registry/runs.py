@@ -77,7 +77,8 @@ class Run:
             return self
         own = {section: values for section, values in self.settings["mix"][name].items() if section != "weight"}
         tables = {table: keys_of(self.provenance[table], name) for table in HASH_TABLES if table in self.provenance}
-        settings, provenance = self.settings | own | {"mix": {}}, keys_of(self.provenance, name) | tables
+        settings: dict[str, Any] = self.settings | own | {"mix": {}}
+        provenance = keys_of(self.provenance, name) | tables
         return replace(self, env=own["env"]["name"], settings=settings, provenance=provenance)
 
 

@@ -18,7 +18,9 @@ def combined(by_source: Mapping[str | None, Figures], weights: Mapping[str, floa
     """
     if None in by_source:
         return by_source[None]
-    named = {name: by_source[name] | {"weight": weight} for name, weight in weights.items() if name in by_source}
+    named: dict[str, Figures] = {
+        name: by_source[name] | {"weight": weight} for name, weight in weights.items() if name in by_source
+    }
     scored = [figures for figures in named.values() if figures["scored"]]
     weighted = [(own["weight"], own) for own in scored if own["weight"]] or [(1.0, own) for own in scored]
     shared = [(weight / sum(weight for weight, _ in weighted), own) for weight, own in weighted]

@@ -125,8 +125,8 @@ def _pair_of_mixtures(home: Home, a: Side, b: Side, metric: str) -> Pair:
             lacking[name] = error
     if lacking and not pairs:
         raise next(iter(lacking.values()))
-    for name, error in lacking.items():
-        log.warning(about_source(name, f"Left out of this comparison. {error}"))
+    for name, reason in lacking.items():
+        log.warning(about_source(name, f"Left out of this comparison. {reason}"))
     if not (pairs := {name: pair for name, pair in pairs.items() if pair.difference}):
         return Pair(a, b, ({}, {}), set(), None)
     change = mixed_change({name: pair.means for name, pair in pairs.items()}, b.run.weights)

@@ -47,7 +47,8 @@ def plan(home: Home, asked: Asked, tried: Tried) -> tuple[Settings, list[Candida
         raise UsageError("A sweep's rounds are counted in steps. Give --steps N in place of train.num_train_epochs.")
     for key in tried:
         _check_key(key, shared)
-    common, candidates = flatten(shared.model_dump()), []
+    common = flatten(shared.model_dump())
+    candidates: list[Candidate] = []
     for values in itertools.product(*tried.values()):
         chosen = dict(zip(tried, values, strict=True))
         settings, start = configure(home, "train", replace(asked, settings=given | chosen))

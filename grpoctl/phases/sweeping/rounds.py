@@ -42,8 +42,13 @@ def start(home: Home, name: str | None, asked: Asked, tried: Tried, on_progress:
         name = next(f"sweep{n}" for n in itertools.count(1) if f"sweep{n}" not in taken)
     for each in (name, *(f"{name}-{number}" for number in range(1, len(candidates) + 1))):
         check_name(home, each)
-    provenance = {"versions": versions(), "hashes": input_hashes(settings, resolve(home, settings.model.adapter))}
-    provenance |= {"candidates": candidates, "rounds": rounds_for(len(candidates), settings.train.steps), "scores": []}
+    provenance = {
+        "versions": versions(),
+        "hashes": input_hashes(settings, resolve(home, settings.model.adapter)),
+        "candidates": candidates,
+        "rounds": rounds_for(len(candidates), settings.train.steps),
+        "scores": [],
+    }
     about = {"env": "+".join(settings.mix) or settings.env.name, "model": settings.model.name}
     with create_run(home, name, kind="sweep", settings=settings.model_dump(), provenance=provenance, **about) as run:
         say_how_to_give_again(run)

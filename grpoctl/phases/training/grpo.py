@@ -110,8 +110,8 @@ class GrpoBatches(Source):
             began, scores = time.perf_counter(), score(self.weights.scorer, kept)
             data = replace(data, distill=settings.distill.share, scores=scores)
             metrics["distill/seconds"] = time.perf_counter() - began
-        for name in self.successes.rewardless:  # Having no reward is then no fault.
-            for key in {"unscored", f"{metric_prefix(name)}unscored"}:
+        for source in self.successes.rewardless:  # Having no reward is then no fault.
+            for key in {"unscored", f"{metric_prefix(source)}unscored"}:
                 metrics.pop(key, None)
         return Batch(data, metrics, kept, sum(episode.reply_tokens for group in played for episode in group))
 

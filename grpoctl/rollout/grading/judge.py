@@ -116,7 +116,10 @@ class Judge:
             text = json.dumps(shown, ensure_ascii=False, default=str).encode(errors="replace").decode()
             messages = [*task["prompt"], *(message for key in order for message in attempts[key])]
             content = _with_images(text, [task.get("reference", {}), *messages])
-            request = [{"role": "system", "content": self._instructions}, {"role": "user", "content": content}]
+            request: list[dict[str, Any]] = [
+                {"role": "system", "content": self._instructions},
+                {"role": "user", "content": content},
+            ]
             try:
                 entries = _entries(self._endpoint.chat(request)["message"].get("content") or "", list(keys))
                 break

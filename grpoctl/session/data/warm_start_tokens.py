@@ -55,7 +55,7 @@ def _turns(episode: Episode, chat: Chat) -> tuple[Turn, ...]:
     start, replies, cue, tools = 0, _replies(episode), None, False
     for place in replies:
         restart = max((at for at in (0, *episode.restarts) if start <= at < place), default=None)
-        shown = episode.messages[start if restart is None else restart : place]
+        shown = [*episode.messages[start if restart is None else restart : place]]
         if restart is None:
             shown = named(shown, read_plain(tagged(episode.messages[start - 1])))
             ask = partial(chat.continuation, turns[-1].reply_ids, shown, cue)
