@@ -13,7 +13,7 @@ from ....core.settings import RolloutSettings
 Render = Callable[[Sequence[Message]], str]
 """A conversation as the policy is shown it, up to where its reply begins."""
 
-MARK = "\ufdd2"  # A noncharacter, which stands in for each message's text.
+MARK = "\ufdd3"  # Stands in for each message's text. `Chat` gives the noncharacters before it meanings of its own.
 
 
 @dataclass(frozen=True)
