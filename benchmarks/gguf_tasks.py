@@ -71,7 +71,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             exported = grpoctl.export(options.ref, folder := f"{scratch}/out", gguf=quantisation)
             print(f"{quantisation}: {exported['gguf']['bytes'] / 1e6:.0f} MB, gap {exported['logprob_gap']}")
-            command = [*shlex.split(exported["gguf"]["command"]), "--port", str(port := free_port()), "--threads", "1"]
+            command = [*shlex.split(exported["gguf"]["command"]), "--host", "127.0.0.1", "--threads", "1"]
+            command += ["--port", str(port := free_port())]
             with serving(command, port, cwd=folder) as url:
                 play(f"{quantisation} in llama.cpp", url, adapter)
             own = {"HOME": scratch, "OLLAMA_HOST": f"127.0.0.1:{(port := free_port())}", "OLLAMA_NO_CLOUD": "1"}

@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 import pytest
 import tiny
+import tiny_vision
 from transformers import AutoTokenizer
 
 from grpoctl.core.settings import RolloutSettings
@@ -113,6 +114,14 @@ def test_what_llama_cpp_cannot_make_is_refused_and_nothing_is_written(cli, train
     monkeypatch.setenv("LLAMA_CPP", ".")
     assert "converter failed: NotImplementedError: BPE" in cli(*export, status=1).stderr
     assert not list(Path().glob("*out*")) and not list(Path().glob(".export-*"))
+
+
+@real
+def test_a_model_that_takes_images_is_refused(cli, train, home, monkeypatch):
+    train("--model", tiny_vision.make_model(home.parent), "--steps", 1)
+    monkeypatch.setenv("PATH", TOOLS)
+    assert "takes images" in cli("export", "run1", "--out", "out", "--gguf", status=2).stderr
+    assert not Path("out").exists()
 
 
 def test_a_template_that_go_cannot_say_is_left_out_with_a_warning(caplog):

@@ -81,7 +81,7 @@ def modelfile(
 
 
 def _text(text: str) -> str:
-    """Braces would be read as Go's, and quotes as the Modelfile's, and what does not print dropped. Such text is escaped."""
+    """Escape text with braces, which are Go's, quotes, which are the Modelfile's, or what does not print."""
     if not re.search(r'[{"]', text) and text.replace("\n", "").isprintable():
         return text
     escaped = (json.dumps(char, ensure_ascii=not char.isprintable() and char <= "\uffff")[1:-1] for char in text)

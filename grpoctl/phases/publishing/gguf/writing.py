@@ -11,11 +11,13 @@ from pathlib import Path
 
 import torch
 
-from ....core.errors import RunError
+from ....core.errors import RunError, UsageError
+from ....core.images import FAMILIES
 from ....core.layers import parse
 from ....core.messages import Message, with_system
 from ....core.progress import log
 from ....core.settings import RolloutSettings, Settings
+from ....models.base import Base
 from ....models.merging import Trained, gap
 from ....models.network import Row
 from ....rollout.chat import Chat
@@ -34,6 +36,7 @@ def write_gguf(tools: LlamaCpp, quantisation: str, weights: Weights, rows: Seque
     """Write both files into `folder`. `rows` are contexts that the policy played."""
     settings = parse(run.settings) if (run := weights.source.run) else Settings()
     trained, name = Trained(weights.model, weights.folder), re.sub(r"[^\w.-]+", "-", title_of(weights))
+    _check_text_only(trained.base)
     chat = open_chat(trained.base, settings.rollout)
     rows = _shortened(rows or trained.probe())
     file, wanted = folder / f"{name}-{quantisation}.gguf", trained.logprobs(rows)
@@ -62,6 +65,17 @@ def write_gguf(tools: LlamaCpp, quantisation: str, weights: Weights, rows: Seque
     about = {"file": file.name, "quantisation": quantisation, "bytes": file.stat().st_size}
     about |= {"stop": stop, "command": _command(file.name, settings)}
     return replace(weights, folder=folder, gap=measured, gguf=about)
+
+
+def _check_text_only(base: Base) -> None:
+    """The converter drops a vision tower in silence. That loses nothing of a policy that grpoctl shows no images."""
+    if base.config.model_type in FAMILIES:
+        raise UsageError(
+            f"{base.name} takes images, and --gguf would write only its language model. Use --merged. "
+            "From that folder, llama.cpp's converter can also write some models' vision towers, with --mmproj."
+        )
+    if hasattr(base.config, "vision_config"):
+        log.warning(f"The file will hold only the language model of {base.name}, and so will take no images.")
 
 
 def _command(file: str, settings: Settings) -> str:
