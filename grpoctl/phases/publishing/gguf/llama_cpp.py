@@ -35,7 +35,7 @@ class LlamaCpp:
     def convert(self, model: Path, dtype: str, quantisation: str, name: str, file: Path) -> None:
         """Convert without rounding, so that the quantiser starts from the weights as they are."""
         whole = file if quantisation == FLOATS[dtype] else file.with_name("unquantised.gguf")
-        options = ["--outfile", whole, "--outtype", FLOATS[dtype].lower(), "--model-name", name]
+        options = ["--outfile", str(whole), "--outtype", FLOATS[dtype].lower(), "--model-name", name]
         _run("converter", sys.executable, self.converter, model, *options)
         if whole != file:
             _run("quantiser", self.quantiser, whole, file, quantisation)

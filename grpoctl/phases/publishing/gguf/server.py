@@ -51,7 +51,7 @@ class Server:
             connection.sock = socket.socket(socket.AF_UNIX)
             connection.sock.settimeout(SECONDS)
             connection.sock.connect(str(self._address))
-            connection.request("POST" if body else "GET", path, body and json.dumps(body))
+            connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
             response = connection.getresponse()
             text = response.read().decode(errors="replace")
         if response.status != 200:

@@ -56,7 +56,8 @@ def write_gguf(tools: LlamaCpp, quantisation: str, weights: Weights, rows: Seque
     measured = gap(torch.tensor([found[index] for index in known]), wanted[known])
     if measured["mean"] > FAR:
         log.warning(f"{file.name} is far from the trained policy. Try more bits, such as --gguf Q8_0 or --gguf F16.")
-    if any(own.env.has_tools or own.env.agent or own.env.agent_command for own in (settings, *settings.mix.values())):
+    envs = [settings.env, *(source.env for source in settings.mix.values())]
+    if any(env.has_tools or env.agent or env.agent_command for env in envs):
         log.warning("The Modelfile's template shows no tools. For tool calls, use llama-server.")
     stop = [*stops, *settings.rollout.stop]
     frame = frame_of(lambda messages: chat.opening(messages).text.removeprefix(added), chat.opening([PROBE]).prefill)
