@@ -19,7 +19,8 @@ from step_time import apart
 from workload import BETA, ENVIRONMENT, RANK, RATE, untied
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-ONE_TILE = {"do_image_splitting": False}
+# Without `size` the processor scales each picture up and down again, which TRL would pay for in every episode.
+ONE_TILE = {"do_image_splitting": False, "size": {"longest_edge": 512}}
 QUESTION = "Describe this picture."
 LANGUAGE_MODEL = r"model\.text_model\..*_proj"
 
