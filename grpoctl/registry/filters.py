@@ -87,7 +87,7 @@ def _mentions(messages: str, info: str, error: str | None, text: str, escaped: s
         return True
     if escaped not in (messages + info).casefold():  # Most episodes end here, without being parsed.
         return False
-    said = [{**message, "role": None} for message in json.loads(messages)]
+    said = [{**message, "role": None, "images": None} for message in json.loads(messages)]
     return any(text in part.casefold() for part in _strings([said, json.loads(info)]))
 
 

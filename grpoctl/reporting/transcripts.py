@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..core.episode import Episode
-from ..core.messages import Message
+from ..core.messages import IMAGE_PLACE, Message
 from .page import Shown
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ def shown_tokens(spans: Sequence[Mapping[str, Any]], limits: Limits) -> list[Sho
 def excerpt(episode: Episode) -> str:
     """What the prompt last asks, on one line."""
     asked = [message.content for message in episode.messages[: episode.prompt_messages] if message.role == "user"]
-    text = " ".join("".join(asked[-1:]).split())
+    text = " ".join("".join(asked[-1:]).replace(IMAGE_PLACE, " [image] ").split())
     return text if len(text) <= EXCERPT else f"{text[: EXCERPT // 2]} … {text[-EXCERPT // 2 :]}"
 
 
@@ -117,7 +117,10 @@ def _messages(messages: Sequence[Message], limits: Limits) -> list[Shown]:
     kept = _ends(messages, limits, lambda count: Message("…", f"[{count} messages left out]"))
     texts = ["\n".join(filter(None, [m.content, _text(dict(m.extra)) if m.extra else ""])) for m in kept]
     limit = _limit(texts, limits)
-    return [{"role": m.role[:limit], "blocks": clipped(blocks(t), limit)} for m, t in zip(kept, texts, strict=True)]
+    return [
+        {"role": message.role[:limit], "blocks": clipped(blocks(text), limit), "images": list(message.images)}
+        for message, text in zip(kept, texts, strict=True)
+    ]
 
 
 def _ends(pieces: Sequence[T], limits: Limits, gap: Callable[[int], T]) -> Sequence[T]:

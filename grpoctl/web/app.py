@@ -9,11 +9,13 @@ from collections.abc import Awaitable, Callable, Mapping
 from pydantic import ValidationError
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from ..core.errors import RunError, UsageError, unknown
 from ..core.hosting import LOOPBACK
+from ..core.images import NAME
+from ..core.places import IMAGES, home_path
 from ..core.scrubbing import scrubbed_error
 from ..registry.home import home_exists, open_home
 from ..reporting.page import chart_library, render_page
@@ -50,8 +52,16 @@ def application() -> Starlette:
         finally:
             watching.cancel()
 
-    routes = {"/": index, "/plotly.js": charts, "/api/{question}": answer}
+    routes = {"/": index, "/plotly.js": charts, "/images/{name}": _image, "/api/{question}": answer}
     return Starlette(routes=[Route(path, _for_the_page(endpoint)) for path, endpoint in routes.items()])
+
+
+async def _image(request: Request) -> Response:
+    """An image is named by its hash, so the browser may keep it."""
+    name = request.path_params["name"]
+    if not (NAME.fullmatch(name) and (file := home_path() / IMAGES / name).is_file()):
+        return PlainTextResponse("The home has no such image.", 404)
+    return FileResponse(file, headers={"cache-control": "max-age=86400, immutable"})
 
 
 def _for_the_page(endpoint: Endpoint) -> Endpoint:

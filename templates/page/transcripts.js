@@ -1,32 +1,33 @@
 // A group's transcripts.
 
-const PICTURE = "\ufffc";
+const IMAGE_PLACE = "\ufffc";
 const LONG = 1200;
 const FIRST_MEMBERS = 32;
 const DIFF_LINES = [[/^(diff |index |--- |\+\+\+ )/, "file"], [/^@@/, "hunk"], [/^\+/, "added"], [/^-/, "removed"]];
 const PUSHES = { up: "pushed up", down: "pushed down", level: "no advantage", idle: "sampled, but not trained on" };
 
-function picture(name) {
-  const src = stored ? stored.pictures[name] : `images/${name}`;
-  const missing = element("span.gap", stored ? "[a picture that this file does not hold]" : "[a picture that is gone]");
-  const image = src && element("img", { src, alt: "a picture", onerror: () => image.replaceWith(missing) });
-  return image ? Object.assign(image, { onclick: () => image.classList.toggle("full") }) : missing;
+function image(name) {
+  const src = stored ? stored.images[name] : `images/${name}`;
+  const missing = element("span.gap", stored ? "[an image that this file does not hold]" : "[an image that has gone from the home]");
+  const node = src && element("img", { src, alt: "an image", onerror: () => node.replaceWith(missing), onclick: () => node.classList.toggle("full") });
+  return node ?? missing;
 }
 
-// `pictures` are those that are still to take their places in the text.
-function block({ kind, text }, pictures) {
+// `images` are those that are still to take their places in the text.
+function block({ kind, text }, images) {
   const sought = address.params.text;
-  const piece = (each) => (each === PICTURE && pictures.length ? picture(pictures.shift()) : marked(each, sought));
-  if (kind === "text") return element("pre", text.split(new RegExp(`(${PICTURE})`)).map(piece));
+  const piece = (each) => (each === IMAGE_PLACE && images.length ? image(images.shift()) : marked(each, sought));
+  if (kind === "text") return element("pre", text.split(new RegExp(`(${IMAGE_PLACE})`)).map(piece));
   if (kind === "gap") return element("div.gap", text);
   const line = (each) => element(`span.${DIFF_LINES.find(([pattern]) => pattern.test(each))?.[1] ?? ""}`, marked(each, sought));
   return element("pre.diff", text.replace(/\n$/, "").split("\n").map(line));
 }
 
-function message({ role, blocks, pictures = [] }, kind = role === "assistant" ? role : "") {
-  const places = blocks.filter((each) => each.kind === "text").flatMap(({ text }) => text.split(PICTURE).slice(1));
-  const [first, placed] = places.length === pictures.length ? [[], [...pictures]] : [pictures, []];
-  return element(`div.message.${kind}`, element("div.role", role), first.map(picture), blocks.map((each) => block(each, placed)));
+// Where a cut took the place of an image away, all of them come first.
+function message({ role, blocks, images = [] }, kind = role === "assistant" ? role : "") {
+  const places = blocks.filter((each) => each.kind === "text").flatMap(({ text }) => text.split(IMAGE_PLACE).slice(1));
+  const [first, placed] = places.length === images.length ? [[], [...images]] : [images, []];
+  return element(`div.message.${kind}`, element("div.role", role), first.map(image), blocks.map((each) => block(each, placed)));
 }
 
 function tokens(member) {

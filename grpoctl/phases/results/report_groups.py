@@ -77,9 +77,9 @@ def held_groups(home: Home, run: Run, wanted: Sequence[Place], episodes: int, si
 
     kept_for_tokens = size // 3 if tokens else 0
     budget = Budget(home, run, episodes, size - kept_for_tokens)
-    budget.take(_in_turn(having(Filter(mark="tampering")), *(having(Filter(split=s, errors=True)) for s in SPLITS)))
+    budget.take(in_turn(having(Filter(mark="tampering")), *(having(Filter(split=s, errors=True)) for s in SPLITS)))
     failures = (having(Filter(split=split, mark="failure"), whole=split == "train") for split in reversed(SPLITS))
-    budget.take(_in_turn(*failures), FAILURES_SHARE)
+    budget.take(in_turn(*failures), FAILURES_SHARE)
     budget.take((group, Filter()) for group in _by_interest(list(budget.groups.values()), wanted))
     if tokens:
         _add_tokens(run, list(budget.held.values()), budget.size + kept_for_tokens)
@@ -90,7 +90,7 @@ def _key(group: Outline) -> tuple[int, str, int]:
     return group.step, group.split, group.group
 
 
-def _in_turn(*kinds: Iterable[T]) -> Iterator[T]:
+def in_turn(*kinds: Iterable[T]) -> Iterator[T]:
     """One of each kind after the other, so that a budget of any size has some of each."""
     return filter(None, chain.from_iterable(zip_longest(*kinds)))
 
@@ -101,7 +101,7 @@ def _by_interest(groups: Sequence[Outline], wanted: Sequence[Place]) -> Iterator
     changed = [by_place[place] for place in wanted if place in by_place]
     main = [group for group in groups if group.split == "train"] or groups
     ranked = sorted((group for group in main if group.reward is not None), key=lambda group: group.reward or 0.0)
-    return chain(_in_turn(changed[::2], changed[1::2], _spread(main), ranked[:5], ranked[:-6:-1]), _spread(groups))
+    return chain(in_turn(changed[::2], changed[1::2], _spread(main), ranked[:5], ranked[:-6:-1]), _spread(groups))
 
 
 def _spread(groups: Sequence[Outline]) -> Iterator[Outline]:
@@ -115,7 +115,7 @@ def _spread(groups: Sequence[Outline]) -> Iterator[Outline]:
 def _extremes(members: Sequence[Shown], count: int) -> list[Shown]:
     """At most `count` members: the worst, the best, the next worst and so on."""
     ranked = sorted(members, key=lambda member: (member["reward"] is not None, member["reward"] or 0.0))
-    return list(_in_turn(ranked, reversed(ranked)))[: min(count, len(ranked))]
+    return list(in_turn(ranked, reversed(ranked)))[: min(count, len(ranked))]
 
 
 def _add_tokens(run: Run, groups: Sequence[Held], room: int) -> None:

@@ -14,9 +14,11 @@ from ..browsing.sweeps import listed_candidates
 from ..inspection.diagnosing import findings
 from .pairing import Pair, Side
 from .report_groups import Place, held_groups
+from .report_images import held_images
 from .report_results import pairs_of
 
 TRANSCRIPT_BYTES = 6_000_000
+IMAGE_BYTES = 6_000_000
 LISTED_TASKS = 1000
 OPENED_TASKS = 25
 """Of the tasks gained, and again of those lost."""
@@ -36,7 +38,7 @@ def report_page(
     several = {",".join(names): together}
     for run, played in zip(runs, results, strict=True) if runs[1:] else ():
         several[run.name] = _of_several(home, [run], [played], pairs_of(home, [played]))
-    each = {}
+    each: dict[str, Shown] = {}
     for place, (run, listed) in enumerate(zip(runs, listed_runs(home, runs), strict=True)):
         share, wanted = (episodes + len(runs) - 1 - place) // len(runs), _wanted(run, together["changes"])
         each[run.name] = {
@@ -50,7 +52,8 @@ def report_page(
             "failures": count_episodes(home, run.name, Filter(mark="failure")),
             "excerpts": dict(_excerpts(home, run, [pair for view in several.values() for pair in view["changes"]])),
         }
-    stored = {"made_at": now(), "names": names, "each": each, "several": several}
+    images = held_images([run["groups"] for run in each.values()], IMAGE_BYTES)
+    stored = {"made_at": now(), "names": names, "each": each, "several": several, "images": images}
     return render_page(f"{', '.join(names)} · grpoctl report", stored)
 
 

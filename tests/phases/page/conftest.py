@@ -71,7 +71,7 @@ def browser():
     with playwright.sync_playwright() as driver:
         launched = driver.chromium.launch(executable_path=chromium, args=[f"--disable-{flag}" for flag in FLAGS])
         profile = launched.new_context()
-        profile.set_default_timeout(120_000)
+        profile.set_default_timeout(60_000)
         yield profile
 
 
@@ -136,7 +136,7 @@ def view(browser, url, home):
         for event in ("pageerror", "dialog"):
             page.on(event, lambda happened: events.append(happened))
         page.on("console", lambda said: "status of 4" in said.text or events.append(said.text))
-        page.on("request", lambda request: request.url.startswith(base) or events.append(request))
+        page.on("request", lambda request: request.url.startswith((base, "data:")) or events.append(request))
         return Viewer(page, base)
 
     with ExitStack() as pages:

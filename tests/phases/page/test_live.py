@@ -126,6 +126,13 @@ def test_a_bad_question_is_named(client, question, message):
     assert answer.status_code == 400 and message in answer.text
 
 
+def test_only_images_are_served_from_the_home(client, home):
+    store_run("a")
+    (home / "images").mkdir()
+    (home / "images" / "notes.txt").touch()
+    assert {client.get(f"images/{name}").status_code for name in ("notes.txt", f"{64 * 'a'}.png")} == {404}
+
+
 def test_a_port_in_use_is_refused(cli, url):
     assert "Choose a free port" in cli("ui", "--port", httpx.URL(url).port, status=2).stderr
 

@@ -1,7 +1,9 @@
 """What the live page and the report both show."""
 
 import difflib
+import random
 
+import PIL.Image
 import pytest
 from stored_runs import episode, live_run, store_run
 
@@ -196,3 +198,22 @@ def test_a_report_that_leaves_episodes_out_keeps_what_failed_and_says_so(view):
     viewer = view("a", max_episodes=20).open("runs/a/episodes").set(split="val")
     assert viewer.texts("#count") == ["2 of 20 episodes in this file"]
     assert "holds 20 of a's 202 episodes, with 1 of 1 error and 2 of 2 failures" in viewer.texts(".caveat")[0]
+
+
+def test_images_stand_in_their_places_and_one_that_has_gone_is_named(either, home):
+    noise = PIL.Image.frombytes("RGB", (1280, 64), random.Random(0).randbytes(1280 * 64 * 3))
+    small, gone = PIL.Image.new("RGB", (30, 20), "red"), PIL.Image.new("RGB", (5, 5))
+    seen = Message("user", "Now \ufffc and \ufffc.", images=[noise, gone])
+    messages = (Message("user", "What is \ufffc?", images=[small]), Message("assistant", "Red."), seen)
+    store_run("a", [episode(0, 1.0, messages=messages)])
+    (home / "images" / seen.images[1]).unlink()
+    del seen, messages  # Or this process would still have its bytes.
+    viewer = either("a").open("runs/a/episodes")
+    viewer.page.wait_for_selector(".member .gap")
+    nodes = """(pre) => Promise.all([...pre.childNodes].map(
+        (node) => node.decode?.().then(() => node.naturalWidth) ?? node.textContent.slice(0, 9)))"""
+    width = 640 if viewer.base.startswith("file:") else 1280
+    assert viewer.page.locator(".prompt pre").evaluate(nodes) == ["What is ", 30, "?"]
+    assert viewer.page.locator(".member pre").last.evaluate(nodes) == ["Now ", width, " and ", "[an image", "."]
+    assert viewer.texts(".excerpt") == ["What is [image] ?"]
+    assert viewer.set(text="png").texts("#count") == ["0 of 1 episode"]

@@ -5,6 +5,7 @@ import re
 import tracemalloc
 from pathlib import Path
 
+import PIL.Image
 import pytest
 from stored_runs import episode, live_run, store_run
 
@@ -166,6 +167,16 @@ def test_huge_transcripts_leave_the_page_small(home):
     text = json.dumps(groups_in(path)[0])
     assert 5e6 < Path(path).stat().st_size - len(chart_library()) < 6.2e6
     assert all(part in text for part in ("<0>", "<99>", "39 messages left out", "characters left out"))
+
+
+def test_images_beyond_a_reports_room_are_left_out_and_held_out_ones_kept(home, monkeypatch):
+    asked = [Message("user", "Which colour?", images=[PIL.Image.new("L", (4, 4), grey)]) for grey in range(3)]
+    splits = ["train", "train", "val"]
+    store_run("a", [episode(n, 1.0, messages=(asked[n],), split=splits[n]) for n in range(3)], "train")
+    urls = [message.images[0].data_url for message in asked]
+    monkeypatch.setattr("grpoctl.phases.results.report_page.IMAGE_BYTES", len(urls[0] + urls[2]))
+    page = Path(grpoctl.report("a", tokens=False)["files"]["report"]).read_text()
+    assert [url in page for url in urls] == [True, False, True]
 
 
 def test_a_large_group_keeps_its_best_and_worst(home):
