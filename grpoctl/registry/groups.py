@@ -15,6 +15,8 @@ ORDERS: dict[Order, str] = {
     "best": "mean DESC, 1, 2, 3",
     "worst": "mean NULLS LAST, 1, 2, 3",
 }
+BY_TASK = "sqlite_autoindex_episode_records_1"
+"""SQLite's name for the index behind the table's UNIQUE, which begins with the run and the task."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,10 @@ def outlines(
 ) -> list[Outline]:
     """The groups that have a matching episode."""
     where, values = condition(home, run, wanted)
-    # For one task, the index that saves the sort would read the whole run.
-    place = "step, split, group_index" if wanted.task_id is None else "+step, +split, +group_index"
     rows = home.db.execute(
-        f"""SELECT {place}, task_id, count(*), avg(CASE WHEN graded AND NOT teacher THEN reward END) AS mean
-        FROM episode_records WHERE {where} GROUP BY 1, 2, 3 ORDER BY {ORDERS[order]} LIMIT :limit OFFSET :offset""",
+        f"""SELECT step, split, group_index, task_id, count(*),
+            avg(CASE WHEN graded AND NOT teacher THEN reward END) AS mean
+        FROM {_table(wanted)} WHERE {where} GROUP BY 1, 2, 3 ORDER BY {ORDERS[order]} LIMIT :limit OFFSET :offset""",
         values | {"limit": limit, "offset": offset},
     )
     return [Outline(*row) for row in rows]
@@ -48,7 +49,7 @@ def count_episodes(home: Home, run: str, wanted: Filter) -> int:
     if wanted == Filter():
         return EpisodeStore(home, run).count()
     where, values = condition(home, run, wanted)
-    return int(home.db.execute(f"SELECT count(*) FROM episode_records WHERE {where}", values).fetchone()[0])
+    return int(home.db.execute(f"SELECT count(*) FROM {_table(wanted)} WHERE {where}", values).fetchone()[0])
 
 
 def grades(home: Home, run: str, group: Outline, wanted: Filter, limit: int = -1) -> list[dict[str, Any]]:
@@ -64,6 +65,11 @@ def grades(home: Home, run: str, group: Outline, wanted: Filter, limit: int = -1
         {"sample": sample, "reward": reward, "outcome": outcome, "matching": bool(matching), "marks": _marks(held)}
         for sample, reward, outcome, matching, *held in rows
     ]
+
+
+def _table(wanted: Filter) -> str:
+    """For one task, SQLite would rather read the whole run from an index that holds the grades, or saves a sort."""
+    return "episode_records" if wanted.task_id is None else f"episode_records INDEXED BY {BY_TASK}"
 
 
 def _marks(held: list[int | None]) -> list[Mark]:

@@ -44,13 +44,13 @@ def application() -> Starlette:
         return Response(library, media_type="text/javascript", headers={"cache-control": "max-age=86400"})
 
     async def answer(request: Request) -> Response:
-        left = threading.Event()
-        watching = asyncio.create_task(_notice_leaving(request, left))
-        try:
-            name, given = request.path_params["question"], dict(request.query_params)
-            return await asyncio.to_thread(_answered, name, given, decoder, left)
-        finally:
-            watching.cancel()
+        name, given, left = request.path_params["question"], dict(request.query_params), threading.Event()
+        answering = asyncio.create_task(asyncio.to_thread(_answered, name, given, decoder, left))
+        leaving = asyncio.create_task(_until_gone(request))
+        await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        left.set()
+        leaving.cancel()
+        return answering.result() if answering.done() else Response(status_code=204)
 
     routes = {"/": index, "/plotly.js": charts, "/images/{name}": _image, "/api/{question}": answer}
     return Starlette(routes=[Route(path, _for_the_page(endpoint)) for path, endpoint in routes.items()])
@@ -78,10 +78,9 @@ def _for_the_page(endpoint: Endpoint) -> Endpoint:
     return guarded
 
 
-async def _notice_leaving(request: Request, left: threading.Event) -> None:
+async def _until_gone(request: Request) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
-    left.set()
 
 
 def _answered(name: str, given: Mapping[str, str], decoder: Decoder, left: threading.Event) -> Response:

@@ -86,6 +86,12 @@ function stepAxis(first, last) {
   return { range: [first - margin, last + margin], tickformat: ",d", ...(last - first < 8 && { dtick: 1 }) };
 }
 
+// Plotly gives a constant a margin of 1, in which a learning rate looks like 0.
+function valueAxis(values) {
+  const [value, ...others] = new Set(values.filter(known));
+  return value && !others.length ? { range: [0, 1.25 * value].sort((a, b) => a - b) } : {};
+}
+
 function legend(entries) {
   const entry = ([text, shade, shape = "train"]) => element("span", element(`i.key.${shape}`, { style: `color: ${shade}` }), text);
   return element("div.legend", entries.map(entry));

@@ -104,9 +104,9 @@ function chartGrid(charts, all, leading) {
   const nodes = drawn.map(([title, own]) => {
     if (!charts.has(title)) charts.set(title, new Chart(title, "curve", zoomTo));
     const latest = !overlaid(own) && own.find((line) => line.split === "train")?.y.at(-1);
-    const note = Number.isFinite(latest) && String(Number(latest.toPrecision(4)));
+    const note = Number.isFinite(latest) && `latest ${Number(latest.toPrecision(4))}`;
     const traces = [...own.flatMap((line) => bandOf(line, lines)), ...own.flatMap(tracesOf)];
-    return charts.get(title).draw(traces, { x: stepAxis(first, last), note, open });
+    return charts.get(title).draw(traces, { x: stepAxis(first, last), y: valueAxis(own.flatMap((line) => line.y)), note, open });
   });
   return [element("div.charts.large", nodes.slice(0, large)), element("div.charts", nodes.slice(large))];
 }

@@ -17,6 +17,7 @@ from ..inspection.showing import headline
 
 SPARK_POINTS = 40
 METRIC = re.compile(r"(?:source/(?P<source>[\w-]+)/)?(?:(?P<split>val|test)/)?(?P<metric>.*)", re.DOTALL)
+OF_SOURCE = re.compile(r"^mix\.[\w-]+\.")
 TITLES = {
     "reward": "Reward",
     "uniform/reward": "Reward of uniformly drawn groups",
@@ -89,10 +90,12 @@ def _lines(home: Home, run: str, since: int, rest: bool) -> Iterator[Shown]:
 
 
 def settings_table(runs: Sequence[Run]) -> Shown:
-    """A row for each setting. A run alone is set against the defaults."""
+    """A row for each setting. A run alone is set against the defaults, and so is each source of a mixture."""
     columns = {run.name: dict(_flat(run.settings)) for run in runs}
     if len(runs) == 1:
-        columns = {"our default": dict(_flat(Settings().model_dump())), **columns}
+        defaults = dict(_flat(Settings().model_dump()))
+        of_sources = {key: defaults.get(OF_SOURCE.sub("", key), "") for key in columns[runs[0].name]}
+        columns = {"our default": defaults | of_sources, **columns}
     keys = dict.fromkeys(key for column in columns.values() for key in column)
     return {
         "columns": list(columns),
@@ -105,5 +108,7 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
     for name, value in settings.items():
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{name}.")
+        elif value is None or isinstance(value, str):
+            yield prefix + name, value or ""
         else:
-            yield prefix + name, "" if value is None else value if isinstance(value, str) else strict_json(value)
+            yield prefix + name, strict_json(value).removesuffix(".0")

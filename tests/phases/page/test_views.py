@@ -140,6 +140,8 @@ def test_a_mixture_has_results_curves_and_episodes_for_each_source(either):
     assert viewer.click(".sources >> text=poems").texts(".figure") == ["1.000", "0.500"]
     assert viewer.traces("Reward")[0]["y"] == [0.25]
     assert viewer.click("text=8 tasks: 0 gained, 8 lost").texts(".item .task") == [f"poems/{n}" for n in range(8)]
+    own = viewer.open("runs/b/settings").rows(".different")
+    assert own == {"mix.sums.weight": ["unset", "3"], "mix.poems.weight": ["unset", "1"]}
     assert viewer.open("runs/b/episodes").set(source="sums").texts("#count") == ["8 of 16 episodes"]
 
 
