@@ -27,7 +27,10 @@ from grpoctl.registry.metrics import read_metrics, record_metrics
 from grpoctl.registry.runs import claim, update_run
 
 RUN, STEP, TASKS, REPEATS = "trained", 256, 2_000, 5
-"""The run has 256 episodes in a step, and plays each of 2,000 tasks many times."""
+"""The run has 256 episodes and a validation in each step, and plays each of 2,000 tasks many times."""
+LIFELIKE = """DELETE FROM metric_records WHERE step > 1 AND name GLOB 'test/*';
+    UPDATE metric_records SET value = value * (1 + random() % 1000 / 5000.0) WHERE step > 1"""
+"""Each step is a copy of the first. But no run tests in each step, and a flat curve is quicker to draw."""
 DRAWN = "() => document.querySelector('main').childElementCount && !document.querySelector('[aria-busy]')"
 LAST_DRAWN = "(step) => document.querySelector('.plot')?.data?.some((trace) => trace.x.at(-1) === step)"
 
@@ -35,7 +38,10 @@ LAST_DRAWN = "(step) => document.querySelector('.plot')?.data?.some((trace) => t
 def row(what, value, unit, bound=None, cpu=""):
     held = bound is None or value < bound
     limit = f"{bound:g} {unit}" if bound else ""
-    print(f"| {what} | {value:.3g} {unit} | {cpu} | {limit} |{'' if held else ' MISSED'}", flush=True)
+    print(
+        f"| {what} | {value:.{0 if unit == 'ms' else 2}f} {unit} | {cpu} | {limit} |{'' if held else ' MISSED'}",
+        flush=True,
+    )
     return held
 
 
@@ -147,7 +153,10 @@ def main():
         path.parent.mkdir(parents=True, exist_ok=True)
         with chdir(path.parent):
             make_seed_home()
-            Path(make_home("building", STEP, TASKS, **{RUN: options.episodes})).rename(path)
+            built = Path(make_home("building", STEP, TASKS, **{RUN: options.episodes})).resolve()
+            with open_home(path=built) as home:
+                home.db.executescript(LIFELIKE)
+            built.rename(path)
     os.environ["GRPOCTL_HOME"] = str(path)
     with open_home() as home, server() as (url, process):
         steps = EpisodeStore(home, RUN).last_step()

@@ -68,8 +68,12 @@ def grades(home: Home, run: str, group: Outline, wanted: Filter, limit: int = -1
 
 
 def _table(wanted: Filter) -> str:
-    """For one task, SQLite would rather read the whole run from an index that holds the grades, or saves a sort."""
-    return "episode_records" if wanted.task_id is None else f"episode_records INDEXED BY {BY_TASK}"
+    """For one task or for errors, SQLite would rather read the whole run from the index that holds the grades."""
+    if wanted.task_id is not None:
+        return f"episode_records INDEXED BY {BY_TASK}"
+    if wanted.errors or wanted.outcome == "error":
+        return "episode_records INDEXED BY episodes_in_error"
+    return "episode_records"
 
 
 def _marks(held: list[int | None]) -> list[Mark]:

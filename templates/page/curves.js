@@ -2,6 +2,7 @@
 
 const SPLITS = { train: "training", val: "validation", test: "test" };
 const FEW_POINTS = 40;
+const MOST_MARKERS = 200;
 const COUNTS = ["errors", "unscored"];
 
 // Asks only for the steps that it lacks. A run's test adds to earlier steps, but also changes its status.
@@ -58,13 +59,13 @@ function tracesOf(line) {
   const hovertemplate = `<b>%{y:.6~g}</b> at step %{x}<br>${line.run}, ${SPLITS[split]}<extra></extra>`;
   const trace = { x, y, hovertemplate, meta: { run: line.run, split, source: line.source } };
   if (split === "test") return [{ ...trace, mode: "markers", marker: { color, symbol: "diamond", size: 10 } }];
-  if (split === "val") {
+  if (split === "val" && x.length <= MOST_MARKERS) {
     return [{ ...trace, mode: "lines+markers", line: { color, width: 1.5, dash: "dot" }, marker: { color, size: many ? 3 : 7 } }];
   }
   if (!many) return [{ ...trace, mode: "lines+markers", line: { color, width: 2 }, marker: { color, size: 4 } }];
   return [
     { ...trace, mode: "lines", line: { color, width: 1 }, opacity: 0.3 },
-    { x, y: movingMean(y), mode: "lines", line: { color, width: 2 }, hoverinfo: "skip" },
+    { x, y: movingMean(y), mode: "lines", line: { color, width: 2, dash: split === "val" ? "dot" : "solid" }, hoverinfo: "skip" },
   ];
 }
 
@@ -138,6 +139,6 @@ function curvesSection() {
     const { metrics } = address.params;
     return element("a", { href: changed({ metrics: metrics ? null : "all" }) }, metrics ? "Fewer metrics" : "All metrics");
   });
-  const hint = element("span.faint", "Click a point for its episodes. Drag to zoom.");
+  const hint = element("span.faint", "Click a point for its episodes.", element("span.drag", " Drag to zoom."));
   return element("section", { id: "curves" }, element("div.bar", element("h2", "Curves"), key, hint, zoomFields()), curves.node, toggle, others.node);
 }

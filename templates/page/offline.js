@@ -78,9 +78,8 @@ function leftOut(name) {
   if (!run || members.length >= run.listed.episodes) return null;
   const errors = members.filter((member) => member.outcome === "error").length;
   const failures = members.filter((member) => member.marks.includes("failure")).length;
-  return element("p.caveat", prose(
-    `This file holds ${whole(members.length)} of ${name}'s ${counted(run.listed.episodes, "episode")}, with ` +
-    `${whole(errors)} of ${counted(run.errors, "error")} and ${whole(failures)} of ${counted(run.failures, "failure")}. ` +
-    "`grpoctl ui` shows them all.",
-  ));
+  const kinds = [[errors, run.errors, "error"], [failures, run.failures, "failure"]].filter(([, all]) => all);
+  const among = kinds.map(([kept, all, noun]) => `${whole(kept)} of ${counted(all, noun)}`).join(" and ");
+  const holds = `This file holds ${whole(members.length)} of ${name}'s ${counted(run.listed.episodes, "episode")}`;
+  return element("p.caveat", holds, among && `, with ${among}`, prose(". `grpoctl ui` shows them all."));
 }

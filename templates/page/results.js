@@ -19,13 +19,15 @@ function verdictCard(pair) {
   const digits = decimals([found.mean_a, found.mean_b]);
   const side = ({ label, policy }, value) =>
     element("div.side", element("div.label", label), element("div.figure", fixed(value, digits)), element("div.faint.policy", policy));
+  const sources = Object.entries(found.by_source ?? {}).filter(([, own]) => own.verdict);
   const tasks = link(address.runs, "tasks", { pair: pair.title, ...chosen("source") });
   return element(`article.card.comparison.${verdict ?? ""}`,
     element("div.row", element("h2.verdict", found.headline ?? "no verdict"), known(found.delta) && element("span.change", "reward ", change(found, digits))),
     element("div.sides", { ariaLabel: pair.title }, side(pair.sides[0], found.mean_a), element("span.arrow", "→"), side(pair.sides[1], found.mean_b)),
     known(found.delta) && element("p",
       element("a", { href: tasks }, `${counted(found.tasks, "task")}: ${whole(found.gained)} gained, ${whole(found.lost)} lost`),
-      verdict && element("span.faint", ` · p = ${Number(found.p_value.toPrecision(2))}`)),
+      element("span.faint", ` · ${pair.sides[1].split} split`, verdict && ` · p = ${Number(found.p_value.toPrecision(2))}`)),
+    sources.length > 0 && element("p.row.of-sources", sources.map(([name, own]) => badge(own.verdict, `${name}: ${own.verdict}`))),
     pair.caveats.map((caveat) => element("p.caveat", prose(caveat))));
 }
 
@@ -93,7 +95,8 @@ function sliceTable(kind, results, comparisons) {
 function spreadChart(chart, results) {
   const { source } = address.params;
   const shade = (place) => (results.length === 2 && !place ? themed("muted") : colour(results.length === 2 ? 0 : place));
-  const width = results.flatMap((result) => result.spread)[0]?.width;
+  const spread = results.flatMap((result) => result.spread);
+  const [width, rewards] = [spread[0]?.width, spread.map((bin) => bin.reward)];
   const traces = results.map((result, place) => {
     const bins = [...Map.groupBy(result.spread.filter((bin) => !source || bin.source === source), (bin) => bin.reward)];
     const y = bins.map(([, parts]) => parts.reduce((sum, bin) => sum + bin.episodes, 0));
@@ -107,7 +110,7 @@ function spreadChart(chart, results) {
     return link([run], "episodes", { step, split, source, low, high });
   };
   const note = results[1] && legend(results.map((result, place) => [result.label, shade(place), "bar"]));
-  return width && chart.draw(traces, { note, open });
+  return width && chart.draw(traces, { x: { range: [Math.min(...rewards) - width, Math.max(...rewards) + width] }, note, open });
 }
 
 function resultsSection(chart, { results, comparisons }) {

@@ -37,6 +37,7 @@ SMALLER = {
     r"--max-new-tokens \d+": "--max-new-tokens 4",
     r"--seeds 0:\d+": "--seeds 0:2",
     r"--port \d+": "--port 0",
+    r"^grpoctl ui\b": "grpoctl ui --port 0",
     r"--model \S+": "",
     r"\bMODEL\b": "big",
 }
@@ -83,7 +84,8 @@ def visit_and_leave():
     """Takes the place of a server's wait for Ctrl-C, after it has printed its URL."""
     sys.stdout.flush()
     url = re.search(r"http://\S+", sys.stdout.buffer.getvalue().decode())[0]
-    assert httpx.get(f"{url}/models", trust_env=False).json()["data"]
+    listed = httpx.get(f"{url}/models" if url.endswith("/v1") else f"{url}/api/runs", trust_env=False).json()
+    assert listed["data"] if url.endswith("/v1") else listed
 
 
 def run_grpoctl(command):

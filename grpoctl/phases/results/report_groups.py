@@ -9,7 +9,7 @@ from ...core.episode import Episode
 from ...core.task import SPLITS
 from ...registry.episodes import EpisodeStore
 from ...registry.filters import Filter
-from ...registry.groups import Outline, grades, outlines
+from ...registry.groups import Outline, count_episodes, grades, outlines
 from ...registry.home import Home
 from ...registry.runs import Run
 from ...reporting.page import Shown, embedded
@@ -24,6 +24,7 @@ Place = tuple[int, str, str]
 MEMBERS = 16
 LIMITS = Limits(text=6000, episode=24_000, pieces=60)
 FAILURES_SHARE = 0.75
+"""Of the room, where not all failures fit. Those of training then come with the rest of their groups."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,9 @@ def held_groups(home: Home, run: Run, wanted: Sequence[Place], episodes: int, si
     kept_for_tokens = size // 3 if tokens else 0
     budget = Budget(home, run, episodes, size - kept_for_tokens)
     budget.take(in_turn(having(Filter(mark="tampering")), *(having(Filter(split=s, errors=True)) for s in SPLITS)))
-    failures = (having(Filter(split=split, mark="failure"), whole=split == "train") for split in reversed(SPLITS))
-    budget.take(in_turn(*failures), FAILURES_SHARE)
+    fit = count_episodes(home, run.name, Filter(mark="failure")) <= episodes
+    failures = (having(Filter(split=s, mark="failure"), whole=s == "train" and not fit) for s in reversed(SPLITS))
+    budget.take(in_turn(*failures), 1.0 if fit else FAILURES_SHARE)
     budget.take((group, Filter()) for group in _by_interest(list(budget.groups.values()), wanted))
     if tokens:
         _add_tokens(run, list(budget.held.values()), budget.size + kept_for_tokens)

@@ -136,6 +136,7 @@ def test_a_mixture_has_results_curves_and_episodes_for_each_source(either):
     viewer = either("a", "b", "c").open("runs/a,b,c")
     assert viewer.texts(".verdict") == ["better overall, but worse on poems"]
     assert viewer.texts(".figure") == ["0.250", "0.875"] and viewer.traces("Reward on poems")[0]["y"] == [0.25]
+    assert viewer.texts(".of-sources .badge") == ["sums: better", "poems: worse"]
     assert [row[-1].split()[-1] for row in viewer.rows(".by-source").values()] == ["better", "worse"]
     assert viewer.click(".sources >> text=poems").texts(".figure") == ["1.000", "0.500"]
     assert viewer.traces("Reward")[0]["y"] == [0.25]

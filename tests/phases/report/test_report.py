@@ -160,6 +160,13 @@ def test_errors_and_held_out_failures_are_kept_before_the_failures_of_training(h
     assert ("train", ["success", "signal"]) in held
 
 
+def test_every_failure_is_kept_if_all_fit(home):
+    played = [episode(step, n, step=step, sample=n, success=n > 0) for step in range(1, 20) for n in range(4)]
+    store_run("run1", played, "train")
+    held = [member["reward"] for group in browse("run1", max_episodes=20) for member in group["members"]]
+    assert (len(held), held.count(0)) == (20, 19)
+
+
 def test_huge_transcripts_leave_the_page_small(home):
     messages = tuple(Message("assistant", f"<{turn}>" + "<" * 600) for turn in range(100))
     store_run("run1", [episode(task, 1.0, messages=messages, info={"log": "x" * 10**5}) for task in range(60)])
