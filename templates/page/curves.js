@@ -34,7 +34,7 @@ function overlaid(lines) {
 function splitLegend(lines) {
   const several = overlaid(lines);
   const splits = Object.keys(SPLITS).filter((split) => lines.some((line) => line.split === split));
-  const runs = several ? [...Map.groupBy(lines, (line) => line.run)] : [];
+  const runs = address.runs.length > 1 ? [...Map.groupBy(lines, (line) => line.run)] : [];
   return legend([
     ...runs.map(([run, [line]]) => [run, shadeOf(line)]),
     ...splits.map((split) => [SPLITS[split], several ? themed("faint") : shadeOf({ split }), split]),

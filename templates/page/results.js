@@ -94,7 +94,8 @@ function sliceTable(kind, results, comparisons) {
 
 function spreadChart(chart, results) {
   const { source } = address.params;
-  const shade = (place) => (results.length === 2 && !place ? themed("muted") : colour(results.length === 2 ? 0 : place));
+  const isStart = (place) => results[place + 1]?.run === results[place].run;
+  const shade = (place) => colour(address.runs.indexOf(results[place].run)) + (isStart(place) ? "55" : "");
   const spread = results.flatMap((result) => result.spread);
   const [width, rewards] = [spread[0]?.width, spread.map((bin) => bin.reward)];
   const traces = results.map((result, place) => {
@@ -117,7 +118,7 @@ function resultsSection(chart, { results, comparisons }) {
   const undefinedSuccess = results.some((result) => !known(result.success_rate));
   return results.length > 0 && [
     element("h2", "Results"),
-    element("div.halves", figuresTable(results), spreadChart(chart, results)),
+    element(results.length > 2 ? "div.halves.stacked" : "div.halves", figuresTable(results), spreadChart(chart, results)),
     element("p.faint", "Means are over scored episodes, and intervals over tasks. ",
       results.some((result) => result.by_source) && "Those of a mixture weigh its sources. ",
       undefinedSuccess && prose("Where no success is shown, `--success 'NAME>=X'` defines it. "),

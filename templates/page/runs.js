@@ -104,6 +104,6 @@ function runHeading(run, place, runs) {
   return element("div.run-heading",
     element("div.row", name, badge(run.status), element("span.last", progressOf(run))),
     element("div.faint", `${run.kind} in ${run.env}`, lineageOf(run), run.sweep && [" · a candidate of ", runLink(run.sweep)], ` · ${moment(run.created_at)}`),
-    STATUSES[run.status] && element("p.caveat", prose(STATUSES[run.status](run))),
+    !runs[1] && STATUSES[run.status] && element("p.caveat", prose(STATUSES[run.status](run))),
     run.error && element("pre.problem", run.error));
 }
