@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
 from ..core.hosting import hosting
+from ..core.places import home_path
 from ..core.progress import log
 from ..display.console import saying
-from ..registry.home import home_exists, home_path, open_home
+from ..registry.home import home_exists, open_home
 from ..web.app import application
 
 
