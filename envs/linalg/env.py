@@ -26,19 +26,21 @@ class Linalg(Env):
     # Silence would be a forced stop, which any cheat beats. Giving up at once is the baseline that means something.
     policies: ClassVar = {"noop": lambda _: "<answer></answer>"}
 
-    def __init__(self, max_calls: int = 3, think: bool = True) -> None:
+    def __init__(self, max_calls: int = 3, think: bool = True, min_calls: int = 1) -> None:
         if type(max_calls) is not int or not 1 <= max_calls <= 3:
             raise UsageError(f"--env-arg max_calls must be 1, 2 or 3, not {max_calls!r}.")
+        if type(min_calls) is not int or not 1 <= min_calls <= max_calls:
+            raise UsageError(f"--env-arg min_calls must be from 1 to max_calls, {max_calls}, not {min_calls!r}.")
         if not isinstance(think, bool):
             raise UsageError(f"--env-arg think must be true or false, not {think!r}.")
-        self._max_calls, self._think = max_calls, think
+        self._lengths, self._think = range(min_calls, max_calls + 1), think
         self._well_formed: list[bool] = []
         self._calls_worked: list[bool] = []
 
     def tasks(self, split: Split) -> list[Task]:
         if (path := self.context.data.path) is None:
-            return generated_tasks(split, self._max_calls)
-        return [t for t in data_set_tasks(path, split, self.context) if len(t.data["chain"]) <= self._max_calls]
+            return generated_tasks(split, self._lengths)
+        return [t for t in data_set_tasks(path, split, self.context) if len(t.data["chain"]) in self._lengths]
 
     def prompt(self, task: Task) -> list[Message]:
         return [Message("system", RULES.format(THINK_FIRST * self._think)), Message("user", task.data["query"])]

@@ -1,6 +1,7 @@
 """Tasks made from seeds. Stored runs depend on these streams."""
 
 import random
+from collections.abc import Iterable
 from itertools import pairwise, product
 
 from grpoctl import Split, Task, content_id
@@ -28,9 +29,9 @@ IN_ORDER = (
 )
 
 
-def generated_tasks(split: Split, max_calls: int) -> list[Task]:
+def generated_tasks(split: Split, lengths: Iterable[int]) -> list[Task]:
     """Difficulties and last tools take turns, so that the first few tasks are a fair sample too."""
-    levels = [_level(split, calls) for calls in range(1, max_calls + 1)]
+    levels = [_level(split, calls) for calls in lengths]
     return [task for alike in zip(*levels, strict=True) for task in alike]
 
 

@@ -181,7 +181,7 @@ def test_gemma_may_begin_inside_the_thought_that_its_template_opened_after_a_res
 @pytest.mark.parametrize("template", ["mistral", "mistral_v3", "mistral_medium_3_5_v2"])
 def test_mistrals_templates_take_linalgs_roles(template):
     words = replace(FAMILIES["Mistral 7B"], template=template).tokenizer()
-    chat, task = Chat(words, frozenset([words.eos_token_id]), 10_000), generated.generated_tasks("val", 1)[0]
+    chat, task = Chat(words, frozenset([words.eos_token_id]), 10_000), generated.generated_tasks("val", [1])[0]
     prompt = chat.opening(with_tools(rules_and_query := Linalg().prompt(task), Linalg.tools))
     assert all(message.content in prompt.text for message in rules_and_query) and "determinant(" in prompt.text
     result = chat.continuation([words.eos_token_id], [Message("tool", "5", {"name": "determinant"})], prompt)

@@ -9,7 +9,7 @@ from grpoctl.envs.linalg.tools import TOOLS, ToolError, run
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpoctl import Context, Task
+from grpoctl import Context, Task, UsageError
 from grpoctl.rollout.tools import read_plain
 
 ORACLES = {
@@ -90,11 +90,11 @@ def test_without_thinking_a_bare_move_is_the_format():
     assert ending([CALL, RIGHT], think=False).parts["format"] == 0
 
 
-@pytest.mark.parametrize("max_calls", [1, 2, 3])
-def test_the_test_split_covers_every_tool_and_difficulty(max_calls):
-    tasks = make(max_calls=max_calls).tasks("test")[:216]
+@pytest.mark.parametrize("levels", [[1], [1, 2], [1, 2, 3], [2, 3]])
+def test_the_test_split_covers_every_tool_and_difficulty(levels):
+    tasks = make(min_calls=levels[0], max_calls=levels[-1]).tasks("test")[:216]
     counts = Counter((task.difficulty, task.data["chain"][-1]) for task in tasks)
-    assert counts == {(level + 1, name): 36 // max_calls for level in range(max_calls) for name in ORACLES}
+    assert counts == {(level, name): 36 // len(levels) for level in levels for name in ORACLES}
     assert all(len(task.data["chain"]) == task.difficulty for task in tasks)
 
 
@@ -134,12 +134,14 @@ def test_tasks_can_come_from_a_data_set(cli, write):
     assert "bad.jsonl:1" in cli(*command, write("bad.jsonl", json.dumps(row)), status=2).output
 
 
-@pytest.mark.parametrize("recipe", ["linalg-zero", "linalg-small"])
+@pytest.mark.parametrize("recipe", ["linalg-zero", "linalg-small", "linalg-chains"])
 def test_the_expert_succeeds_under_each_recipe(cli, recipe):
     assert cli.json("eval", "--recipe", recipe, "--policy", "expert", "--seeds", "0:6")["success_rate"] == 1
 
 
 def test_bad_arguments_are_named(cli):
+    with pytest.raises(UsageError, match="min_calls must be from 1 to max_calls, 2, not 3"):
+        make(min_calls=3, max_calls=2)
     assert (
         "1, 2 or 3" in cli("eval", "--env", "linalg", "--policy", "noop", "--env-arg", "max_calls=4", status=2).output
     )
