@@ -40,7 +40,7 @@ def test_every_option_of_a_command_is_a_keyword_of_its_function():
             function = getattr(grpoctl, {"eval": "evaluate", "serve": "serving"}.get(name, name))
             known = {*inspect.signature(function).parameters, *(options_of(name) if name in PANELS else ())}
             flags = {keyword(option.opts[0]) for option in command.params if option.opts[0].startswith("--")}
-            assert flags - known <= {"json", "hub"}, name
+            assert flags - known <= {"json", "hub", "try"}, name  # Python reserves `try`, so that is `try_`.
 
 
 def test_keywords_become_settings_and_stand_above_them():

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 
+import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -122,7 +123,10 @@ def test_a_data_sets_splits_become_a_column(tmp_path, monkeypatch):
 
 
 def test_a_hub_name_may_pick_a_configuration_and_split(monkeypatch):
-    monkeypatch.setattr("datasets.load_dataset", lambda name, config, split: [{"asked": [name, config, split]}])
+    def load(name, config, split):
+        return datasets.Dataset.from_list([{"asked": [name, config, split]}])
+
+    monkeypatch.setattr("datasets.load_dataset", load)
     assert data(read_rows("owner/set:main@test")) == [{"asked": ["owner/set", "main", "test"]}]
 
 

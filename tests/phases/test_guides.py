@@ -64,6 +64,7 @@ def readers_files(write, tiny_model):
     rows("my.jsonl", lambda text: {"prompt": text, "question": text, "answer": "77"})
     rows("chats.jsonl", lambda text: {"prompt": text, "completion": "Fig."})
     rows("pairs.jsonl", lambda text: {"prompt": text, "chosen": "Fig.", "rejected": "Leek."})
+    write("other.txt", "".join(f"Name tree {n}.\n" for n in range(40)))
     write("rubric.txt", "Is it a fruit?")
     write("server.py", MCP_SERVER)
     Path("my-project").mkdir()

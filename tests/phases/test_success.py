@@ -183,7 +183,7 @@ def test_only_a_rule_can_call_a_constant_reward_solved(train):
 def test_a_run_that_an_earlier_release_began_keeps_its_rule_for_stopping(cli, train, monkeypatch, body, ended):
     with monkeypatch.context() as earlier:
         earlier.setattr("grpoctl.session.successes.one_is_the_top", lambda *_: True)
-        earlier.setattr("grpoctl.session.successes.Successes.at_the_top", lambda *_: True)
+        earlier.setattr("grpoctl.session.successes.SourceSuccesses.at_the_top", lambda *_: True)
         train(body, "--steps", 1, "--groups-per-step", 8)
     with open_home() as home:
         provenance = get_run(home, "t").provenance

@@ -62,7 +62,7 @@ def test_advantages_replace_those_of_their_step_alone_and_are_not_copied_with_th
         store.set_advantages(1, {(0, 0): -0.5})
         with live_run("copy", store.read(), "rescore"):
             rows = cli.json("sql", "SELECT * FROM episodes ORDER BY run, step, split, sample")
-    assert [row.popitem() for row in rows] == [("advantage", value) for value in (-0.5, None, None, 0, *[None] * 4)]
+    assert [row["advantage"] for row in rows] == [-0.5, None, None, 0, *[None] * 4]
 
 
 @pytest.mark.parametrize(
