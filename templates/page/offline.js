@@ -36,12 +36,14 @@ function matches(group, member, wanted) {
   return given(wanted).every(([name, value]) => !tests[name] || tests[name](value));
 }
 
+// Unless a filter picks among its members, a group keeps the mean of them all, also of those that the file lacks.
 function filtered(wanted) {
+  const picks = given(wanted).some(([name]) => ["outcome", "mark", "low", "high", "text"].includes(name));
   return held("each", wanted.runs).groups.map((group) => {
     const members = group.members.map((member) => ({ ...member, matching: matches(group, member, wanted) }));
     const matching = members.filter((member) => member.matching);
     const own = matching.filter((member) => known(member.reward) && !member.marks.includes("teacher"));
-    return { ...group, members, matched: matching.length, reward: mean(own.map((member) => member.reward)) };
+    return { ...group, members, matched: matching.length, reward: picks ? mean(own.map((member) => member.reward)) : group.reward };
   });
 }
 

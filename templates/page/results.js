@@ -26,7 +26,8 @@ function verdictCard(pair) {
     element("div.sides", { ariaLabel: pair.title }, side(pair.sides[0], found.mean_a), element("span.arrow", "→"), side(pair.sides[1], found.mean_b)),
     known(found.delta) && element("p",
       element("a", { href: tasks }, `${counted(found.tasks, "task")}: ${whole(found.gained)} gained, ${whole(found.lost)} lost`),
-      element("span.faint", ` · ${pair.sides[1].split} split`, verdict && ` · p = ${Number(found.p_value.toPrecision(2))}`)),
+      element("span.faint", ` · ${pair.sides[1].split} split`),
+      verdict && [" ", element("span.range", `· p = ${Number(found.p_value.toPrecision(2))}`)]),
     sources.length > 0 && element("p.row.of-sources", sources.map(([name, own]) => badge(own.verdict, `${name}: ${own.verdict}`))),
     pair.caveats.map((caveat) => element("p.caveat", prose(caveat))));
 }

@@ -9,12 +9,12 @@ function candidatesTable({ metric, rows }, best) {
   };
   const cells = (row) => [
     [swatch(row.number - 1), row.run ? runLink(row.run) : `number ${row.number}`],
+    known(row.score) && [element("b", fixed(row.score, digits)), element("span.range", ` at step ${whole(row.step)}`)],
     badge(row.status),
     ...keys.map((key) => element("code", typeof row.tried[key] === "string" ? row.tried[key] : JSON.stringify(row.tried[key]))),
-    known(row.score) && [element("b", fixed(row.score, digits)), element("span.range", ` at step ${whole(row.step)}`)],
     ...(best ? [standing(row)] : []),
   ];
-  const headings = ["candidate", "status", ...keys, `val ${metric}`, ...(best ? ["minus the best at that step [95%]"] : [])];
+  const headings = ["candidate", `val ${metric}`, "status", ...keys, ...(best ? ["minus the best at that step [95%]"] : [])];
   return table("candidates", headings, rows.map(cells));
 }
 

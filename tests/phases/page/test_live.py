@@ -67,8 +67,8 @@ def test_a_sweep_shows_its_candidates_as_they_begin(view):
         update_run(home, "s-1", status="paused")
         viewer = view().open("runs/s")
         assert viewer.rows(".candidates") == {
-            "s-1": ["paused", "4", "0.250 at step 2"],
-            "number 2": ["waiting", "16", ""],
+            "s-1": ["0.250 at step 2", "paused", "4"],
+            "number 2": ["", "waiting", "16"],
         }
         candidate(2, 0.75)
         behind = {"delta": -0.5, "ci_low": -1, "ci_high": 0.1, "verdict": "unclear"}

@@ -220,3 +220,9 @@ def test_images_stand_in_their_places_and_one_that_has_gone_is_named(either, hom
     assert viewer.page.locator(".member pre").last.evaluate(nodes) == ["Now ", width, " and ", "[an image", "."]
     assert viewer.texts(".excerpt") == ["What is [image] ?"]
     assert viewer.set(text="png").texts("#count") == ["0 of 1 episode"]
+
+
+def test_a_group_that_a_report_holds_only_in_part_keeps_its_mean(view):
+    store_run("a", [episode(0, float(n > 0), sample=n, success=n > 0) for n in range(4)])
+    viewer = view("a", max_episodes=1).open("runs/a/episodes")
+    assert (viewer.texts(".item b"), viewer.texts(".reward")) == (["0.75"], ["reward 0"])
