@@ -55,6 +55,21 @@ def test_rows_give_their_images_in_place(home, row, parts):
     assert message.parts == parts
 
 
+@pytest.mark.parametrize("name", ["my\\caf\xe9 1.png", "my/cafe\u0301 1.png", "file://{}/my/caf%C3%A9%201.png"])
+def test_a_path_may_be_spelt_as_another_system_does(home, name):
+    Path("data/my").mkdir(parents=True)
+    Path("data/my/caf\xe9 1.png").write_bytes(png(2))
+    assert tasks_of({"prompt": "Q", "image": name.format(Path("data").absolute())})[0].data["images"] == [B]
+
+
+def test_images_under_another_name_get_a_warning(home, recwarn):
+    tasks_of({"prompt": "Rename a.png", "answer": "b.png", "meta": {"kind": 1}})
+    tasks_of(row := {"prompt": "Q", "image_path": "a.png"}, images="")
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"--set data\.images=image_path"):
+        tasks_of(row)
+
+
 def test_a_task_is_known_by_the_bytes_of_its_images(home):
     one, other = tasks_of({"prompt": "Q", "image": "a.png"}, {"prompt": "Q", "image": "b.png"})
     assert one.id != other.id and one.id == tasks_of({"prompt": "Q", "images": [A.data_url]})[0].id

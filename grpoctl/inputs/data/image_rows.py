@@ -1,7 +1,10 @@
 """The images of a file's rows. Wherever a row has them, they end up in `images`, and `<image>` marks their places."""
 
 import functools
+import unicodedata
+import urllib.parse
 import urllib.request
+import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
@@ -28,6 +31,8 @@ def read_with_images(source: str, settings: DataSettings, guess: bool = False) -
     rows = read_rows(source)
     columns = image_columns(rows, source, settings.images, guess)
     if not (columns or any(images_of(row.data) or any(map(_has_parts, row.data.values())) for row in rows)):
+        if settings.images is None and not guess:
+            _remark_on_unshown(rows)
         return rows
     path = Path(source).expanduser().absolute()
     read = functools.partial(_row, columns, path if path.is_dir() else path.parent, settings.fetch_images)
@@ -67,6 +72,22 @@ def placed(messages: Sequence[Message], images: Sequence[Image]) -> list[Message
             yield from [next(left), text] if number else [text]
 
     return [Message.from_parts(message.role, parts(message), message.extra) for message in messages]
+
+
+def _remark_on_unshown(rows: Sequence[Row]) -> None:
+    """Under another name, such as `image_path`, images would leave a run blind that looks healthy."""
+    for column, value in rows[0].data.items() if rows else ():
+        if column.lower() != "answer" and (items := _listed(value)) and all(map(_is_plainly_one, items)):
+            warnings.warn(
+                f"The column {column} seems to hold images, which the model is not shown. "
+                f"To show them, --set data.images={column}. {NOT_IMAGES.format(column)}",
+                stacklevel=1,
+            )
+
+
+def _is_plainly_one(value: Any) -> bool:
+    text = image_in(value) if isinstance(value, dict) else value
+    return isinstance(text, str) and " " not in text and _looks_like_one(text)
 
 
 def _row(columns: Sequence[str], folder: Path, fetch: bool, row: Row) -> Row:
@@ -158,7 +179,7 @@ def _read(source: Any, folder: Path, fetch: bool) -> Image:
     if URL.match(source) and not source.startswith("file://"):
         raise BadImage("is at a kind of URL that is not read")
     try:
-        path = folder / Path(source.strip().removeprefix("file://")).expanduser()
+        path = _path(source.strip(), folder)
         status = path.stat()
     except (OSError, ValueError, RuntimeError) as error:
         if NAME.fullmatch(source):  # Rows that were given in memory name their images in the home.
@@ -167,6 +188,15 @@ def _read(source: Any, folder: Path, fetch: bool) -> Image:
     if not path.is_file():
         raise BadImage("is not a file")
     return _file(path, (status.st_mtime_ns, status.st_ctime_ns, status.st_size))
+
+
+def _path(written: str, folder: Path) -> Path:
+    """The file as it is written, or else as Windows, macOS or a `file:` URL spells the same name."""
+    name = written.removeprefix("file://")
+    plain = (name if name == written else urllib.parse.unquote(name)).replace("\\", "/")
+    spellings = (name, plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain))
+    paths = [folder / Path(spelling).expanduser() for spelling in spellings]
+    return next(filter(Path.exists, paths), paths[0])
 
 
 @functools.cache
