@@ -40,13 +40,13 @@ class Features:
 
 
 class ImageEmbedding:
-    """Stands in for the `forward` of the model's embedding layer."""
+    """Stands in for the `forward` of the model's embedding layer. It keeps no `features` if the tower trains."""
 
     def __init__(self, model: Any, vision: Vision) -> None:
         self._model, self._layer, self._vision = model, model.get_input_embeddings(), vision
         parts = [model.get_submodule(name) for name in vision_modules(model)]
         own = [*model.base_model.parameters(recurse=False), *(p for part in parts for p in part.parameters(False))]
-        self._features = None if any(weight.requires_grad for weight in own) else Features()
+        self.features = None if any(weight.requires_grad for weight in own) else Features()
 
     def __call__(self, ids: Tensor) -> Tensor:
         embed = type(self._layer).forward
@@ -65,11 +65,11 @@ class ImageEmbedding:
         return embedded.masked_scatter(is_image[..., None], torch.cat(tables)[index])
 
     def _of(self, key: str) -> Tensor:
-        if self._features is None:
+        if self.features is None:
             return self._encode(key)
-        if (features := self._features.get(key)) is None:
+        if (features := self.features.get(key)) is None:
             with torch.inference_mode(False), torch.no_grad():  # The update uses what sampling computed.
-                self._features.put(key, features := self._encode(key).cpu())
+                self.features.put(key, features := self._encode(key).cpu())
         return features
 
     def _encode(self, key: str) -> Tensor:
@@ -90,6 +90,7 @@ class ImageEmbedding:
         return features
 
 
-def embed_images(model: Any, vision: Vision) -> None:
+def embed_images(model: Any, vision: Vision) -> ImageEmbedding:
     """Let the model take images' ids. Call it once it is settled which weights train."""
-    model.get_input_embeddings().forward = ImageEmbedding(model, vision)
+    model.get_input_embeddings().forward = embedding = ImageEmbedding(model, vision)
+    return embedding

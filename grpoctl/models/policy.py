@@ -16,7 +16,7 @@ from ..core.settings import LoraSettings, ModelSettings
 from .adapters import attach, save_adapter
 from .base import DTYPES, TEMPLATE_FILE, Base, load_weights
 from .devices.half_lora import compute_lora_in_base_precision
-from .image_embedding import embed_images
+from .image_embedding import Features, embed_images
 from .network import Network
 from .sharding import joined, own_part, shard, share_of
 from .vision import Vision
@@ -59,8 +59,7 @@ class Policy:
                 compute_lora_in_base_precision(model)
         if adapter and base.added_tokens:
             _check_added_tokens(base, adapter, model.config.get_text_config().vocab_size)
-        if isinstance(base.vision, Vision):
-            embed_images(model, base.vision)
+        self.images = embed_images(model, base.vision) if isinstance(base.vision, Vision) else None
         if shards > 1:
             shard(model, settings.device, shards)
         self.network = Network(model, DTYPES[settings.dtype], settings.share_prefixes, sharded=shards > 1)
@@ -76,6 +75,11 @@ class Policy:
         """The rank of the one adapter that `save` writes. 0 without an adapter."""
         configs = self.peft.peft_config.values() if self.peft is not None else []
         return sum(max([config.r, *(config.rank_pattern or {}).values()]) for config in configs)
+
+    @property
+    def fixed_features(self) -> Features | None:
+        """The images' features, if this policy trains and leaves them alone, so that its checkpoints have the same."""
+        return self.images.features if self.images and self.trainable else None
 
     def changed(self) -> None:
         """Give the weights a new `version`, which no other weights in this process have had."""

@@ -92,8 +92,11 @@ class Weights:
 
             open_scorer = checked_scorer(self._run_log, self._base, self.start, self._held)
         self.replica = self.replica if self._policy else replica_for(self._run_log.run.kind)
+        features = self._policy.fixed_features if self._policy else None
         self._policy = self.scorer = None  # So that the old weights are freed first.
         self._policy = self.replica.load(self._run_log.settings, folder, trainable, self._base.added_tokens)
+        if features and self._policy.images:  # The final test shows the start's images again, to a checkpoint.
+            self._policy.images.features = features
         self.scorer = open_scorer(self._policy) if open_scorer else None
         self._run_log.report("Loading", 1, 1)
         return self._policy

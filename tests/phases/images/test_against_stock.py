@@ -96,6 +96,15 @@ def test_each_image_is_encoded_once_for_sampler_reference_and_update(cli, pictur
     assert len(encoded) == len(set(encoded)) == 6 and len(episodes()) == 27
 
 
+@pytest.mark.parametrize(("vision", "times"), [("false", 1), ("true", 2)])
+def test_the_final_test_encodes_again_only_if_the_tower_trained(cli, pictures, episodes, monkeypatch, vision, times):
+    encoded, encode = set(), ImageEmbedding._encode
+    monkeypatch.setattr(ImageEmbedding, "_encode", lambda self, key: encoded.add((self, key)) or encode(self, key))
+    cli("train", *pictures, "--steps", 1, "--groups-per-step", 2, "--set", f"lora.vision={vision}")
+    [tested] = {episode.messages[0].images[0].key for episode in episodes(split="test")}
+    assert [key for _, key in encoded].count(tested) == times
+
+
 @pytest.mark.parametrize("export", [[], ["--merged"]])
 def test_an_export_loaded_by_its_card_gives_what_was_sampled(cli, write, seeing_models, episodes, monkeypatch, export):
     options = ["--env", write("looks.py", LOOKS) + ":Looks", "--max-turns", 2, "--max-new-tokens", 3]
