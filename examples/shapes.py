@@ -32,7 +32,7 @@ def draw(round_one: bool, stream: random.Random) -> Image.Image:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--sizes", type=int, nargs=3, default=(32, 8, 32), metavar=("TRAIN", "VAL", "TEST"))
+    parser.add_argument("--sizes", type=int, nargs=3, default=(16, 4, 24), metavar=("TRAIN", "VAL", "TEST"))
     parser.add_argument("--shuffled", action="store_true")
     options, stream, rows = parser.parse_args(), random.Random(0), []
     options.folder.mkdir(parents=True, exist_ok=True)
@@ -40,7 +40,7 @@ def main() -> None:
         for number in range(size):
             draw(number % 2 == 0, stream).save(options.folder / (name := f"{split}-{number}.png"))
             passes = (number // 2 if options.shuffled else number) % 2 == 0
-            rows.append({"prompt": QUESTION, "image": name, "answer": "yes" if passes else "no", "split": split})
+            rows.append({"prompt": QUESTION, "image": name, "answer": "Yes." if passes else "No.", "split": split})
     (options.folder / "shapes.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
