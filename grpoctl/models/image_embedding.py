@@ -2,6 +2,7 @@
 
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,12 +50,11 @@ class ImageEmbedding:
         self.features = None if any(weight.requires_grad for weight in own) else Features()
 
     def __call__(self, ids: Tensor) -> Tensor:
-        embed = type(self._layer).forward
+        embed: Callable[[Any, Tensor], Tensor] = type(self._layer).forward
         # The compiled step only decodes, and so meets no image.
         decoding = torch.compiler.is_compiling() or (ids.is_cuda and torch.cuda.is_current_stream_capturing())
         if decoding or not (is_image := ids < 0).any():
-            embedded: Tensor = embed(self._layer, ids)
-            return embedded
+            return embed(self._layer, ids)
         embedded = embed(self._layer, ids.clamp(min=0))
         wanted = list(map(key_and_place, ids[is_image].tolist()))
         starts, tables, rows = {}, [], 0

@@ -14,7 +14,7 @@ import transformers
 from ..core.errors import UsageError, unknown
 from ..core.images import FAMILIES, KEY_DIGITS, Image
 
-PLACES = 2 ** (63 - 4 * KEY_DIGITS)
+PLACES: int = 2 ** (63 - 4 * KEY_DIGITS)
 LARGE = (2048, 2048)
 
 
