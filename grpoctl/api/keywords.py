@@ -13,7 +13,8 @@ from ..core.layers import Layer, flatten, plain_key
 from ..core.settings import SOURCE_SECTIONS
 from ..core.source_entries import MIX, with_weight
 from ..inputs.code.objects import object_spec
-from ..inputs.data.memory_rows import as_jsonl, names_a_file
+from ..inputs.data.memory_rows import as_jsonl
+from ..inputs.data.rows import names_data
 from ..registry.files import store_rows
 from ..registry.home import Home
 from .options import Options, as_settings, options_of
@@ -91,7 +92,7 @@ def storable(layer: Layer, home: Home) -> tuple[Layer, Objects]:
 def _sources(key: str, given: Any) -> list[tuple[Any, float | None]]:
     """The sources that `env` or `data` lists, with any weights. Empty where it is one, as a list of prompts is."""
     items = [given] if _is_pair(given) else given if isinstance(given, list | tuple) else []
-    if key == "data.path" and not all(_is_pair(item) or names_a_file(with_weight(item)[0]) for item in items):
+    if key == "data.path" and not all(_is_pair(item) or names_data(with_weight(item)[0]) for item in items):
         return []
     return [with_weight(item) for item in items]
 

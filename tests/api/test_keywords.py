@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import logging
 import re
 import shutil
@@ -43,6 +44,17 @@ def test_every_option_of_a_command_is_a_keyword_of_its_function():
             assert flags - known <= {"json", "hub", "try"}, name  # Python reserves `try`, so that is `try_`.
 
 
+@pytest.mark.parametrize("names", [["a.txt", "b c.txt@2"], ["a.txt", "owner/set@test@2"]])
+def test_a_list_of_files_or_data_sets_is_a_mixture_and_not_their_names_as_prompts(write, monkeypatch, names):
+    write("a.txt", "Summarise notes.txt")
+    write("b c.txt", "Go.")
+    monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: datasets.Dataset.from_list([{"prompt": "Go."}]))
+    collect(data=names, reward=size, name="listed")
+    collect(data=["Summarise notes.txt", "Go."], reward=size, name="rows")
+    for run in ("listed", "rows"):
+        assert {json.loads(task["data"])["prompt"] for task in stored_tasks(run)} == {"Summarise notes.txt", "Go."}
+
+
 def test_keywords_become_settings_and_stand_above_them():
     grpoctl.collect(
         {"rollout.max_turns": 3, "run.seed": 5},
@@ -73,6 +85,8 @@ def test_keywords_become_settings_and_stand_above_them():
         ({"data": []}, "no rows"),
         ({"data": {"prompt": "a"}}, "not a dict"),
         ({"data": ["a.jsonl", "Say 1."]}, "row 1 names a file"),
+        ({"data": ["Say 1.", "a.txt@2"]}, "row 2 names a file"),
+        ({"data": ["a.tsv", "b.txt"]}, "Cannot read a.tsv"),
         ({"data": [{"prompt": "a"}, 7]}, "Row 2 must be"),
         ({"data": [{"prompt": "a", "picture": object()}]}, "Row 1 .* holds a object"),
         ({"data": datasets.Dataset.from_list(ROWS).to_iterable_dataset()}, "may never end"),

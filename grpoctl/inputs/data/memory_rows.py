@@ -13,8 +13,9 @@ from typing import Any
 
 from ...core.errors import UsageError
 from ...core.images import BadImage, Image, is_pil
+from ...core.source_entries import with_weight
 from .image_rows import COLUMNS
-from .rows import undecoded
+from .rows import names_a_file, undecoded
 
 
 def as_jsonl(data: Any) -> bytes:
@@ -55,13 +56,8 @@ def _is(value: Any, library: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(library), name, ()))
 
 
-def names_a_file(item: Any) -> bool:
-    suffixes = (".jsonl", ".json", ".csv", ".parquet")
-    return isinstance(item, os.PathLike) or (isinstance(item, str) and item.endswith(suffixes))
-
-
 def _line(row: Any, number: int) -> str:
-    if names_a_file(row):
+    if names_a_file(with_weight(row)[0]):
         raise UsageError(f"This list holds rows, and row {number} names a file. Give only rows, or only files.")
     if not isinstance(row, Mapping | str):
         raise UsageError(f'Row {number} must be a string or a dict such as {{"prompt": "..."}}, not {row!r:.60}.')

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gzip
 import math
+import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -30,6 +31,18 @@ class Row:
 
     data: dict[str, Any]
     source: str
+
+
+def names_a_file(item: Any) -> bool:
+    """Whether an item of a list is a path and not a prompt, such as `Summarise notes.txt`."""
+    if isinstance(item, str) and item.lower().endswith(_SUFFIXES):
+        return len(item.split()) == 1 or os.path.exists(item)  # noqa: PTH110, as Path raises on a long prompt.
+    return isinstance(item, os.PathLike)
+
+
+def names_data(item: Any) -> bool:
+    """Whether it names a file, a folder or a data set on the Hub."""
+    return names_a_file(item) or (isinstance(item, str) and bool(_HUB.fullmatch(item) or os.path.isdir(item)))  # noqa: PTH112
 
 
 def read_rows(source: str) -> list[Row]:
