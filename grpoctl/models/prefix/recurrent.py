@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from ..base import cache_argument
@@ -26,7 +27,18 @@ class TreeMixer:
     def __call__(self, hidden_states: Tensor, *args: Any, runs: Runs | None = None, **kwargs: Any) -> Any:
         if runs is None:
             return type(self._layer).forward(self._layer, hidden_states, *args, **kwargs)
-        return runs.through(self, self._mix, hidden_states[0])[None]
+        scans = hidden_states.is_cpu and hasattr(self._layer, "A_log")
+        mix = self._mix_twice if scans and torch.is_grad_enabled() else self._mix
+        return runs.through(self, mix, hidden_states[0])[None]
+
+    def _mix_twice(self, inputs: Tensor, before: Memory) -> tuple[Tensor, Memory]:
+        """Mix again in the backward pass. A CPU has no fused scan, and torch's keeps more than all other layers do."""
+
+        def mix(inputs: Tensor) -> tuple[Tensor, Memory]:
+            return self._mix(inputs, {name: tensor.clone() for name, tensor in before.items()})
+
+        mixed: tuple[Tensor, Memory] = checkpoint(mix, inputs, use_reentrant=False)
+        return mixed
 
     def _mix(self, inputs: Tensor, before: Memory) -> tuple[Tensor, Memory]:
         handover = Handover(before, self._states)
