@@ -46,6 +46,13 @@ def test_a_kept_home_opens_whole_and_goes_on(cli, enter, kept):
     assert cli.json("compare", "played", "trained")["tasks"] == 8
 
 
+def test_a_kept_sweep_of_a_mixture_finishes_its_paused_candidate(cli, enter):
+    enter(contract.HOMES / "0.2.0")
+    loser = cli.json("resume", "swept")["runs"][-1]
+    assert loser["status"] == "paused"
+    assert set(cli.json("resume", loser["run"])["test"]["by_source"]) == {"prompts", "watched"}
+
+
 def test_a_run_that_began_without_the_guard_goes_on_without_it_and_its_child_has_it(cli, enter):
     enter(contract.HOMES / "0.1.0")
     cli("resume", "trained", "--steps", 3)

@@ -15,13 +15,14 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tiny import make_model
 
 import grpoctl
-from grpoctl.reporting import plots
+from grpoctl.reporting import plots, sweep_plot
 from grpoctl.session.settings import configuration
 
 QUERIES = [
     "SELECT * FROM runs",
     "SELECT * FROM episodes ORDER BY 1, 2, 3, 4, 5",
     "SELECT * FROM metrics ORDER BY 1, 2, 3",
+    "SELECT * FROM settings ORDER BY 1, 2",
 ]
 LETTERS = """def score(completion):
     return sum(map(ord, completion)) % 5 / 4
@@ -51,6 +52,10 @@ def fill():
     grpoctl.train(sizes, name="trained")
     with suppress(Stop):
         grpoctl.train(sizes | {"checkpoint.save_steps": 1}, name="stopped", on_progress=stop_at_step_2)
+    Path("watched.txt").write_text("".join(f"Spell {n}.\n" for n in range(4)))
+    mixture = {"data": ["prompts.txt@1", "watched.txt@0"], "reward": "reward.py:score", "model": "model"}
+    small = {"lora.r": 1, "rollout.num_generations": 2, "rollout.max_new_tokens": 3, "train.groups_per_step": 2}
+    grpoctl.sweep(small, try_={"train.learning_rate": [0.01, 0.02]}, steps=1, name="swept", **mixture)
     Path("rows.json").write_text(json.dumps({query: grpoctl.sql(query) for query in QUERIES}))
 
 
@@ -59,7 +64,8 @@ if __name__ == "__main__":
     os.chdir(folder)
     os.environ["GRPOCTL_HOME"] = "home"
     configuration._normalised = dict  # Paths stay relative, so that the home can be resumed wherever it is copied.
-    plots.training_panels = plots.reward_curve = lambda *_: b"\x89PNG"  # Pictures would be most of its size.
+    # Pictures would be most of its size.
+    plots.training_panels = plots.reward_curve = sweep_plot.sweep_plot = lambda *_: b"\x89PNG"
     fill()
     with closing(sqlite3.connect("home/registry.db")) as db:
         db.execute("VACUUM")

@@ -1,0 +1,2 @@
+def score(completion):
+    return sum(map(ord, completion)) % 5 / 4
