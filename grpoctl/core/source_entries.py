@@ -37,8 +37,10 @@ def by_name(entries: Any) -> dict[str, dict[str, Any]]:
                 raise UsageError(f"In [[mix]], {text} takes its weight on a line of its own: weight = {weight:g}")
         if not (name := str(entry.pop("name", None) or _default_name(entry))):
             raise UsageError(f"Source {number} of the mixture has no tasks. Give it an `env` or `data`.")
+        if "." in name:
+            raise UsageError(f"{name!r} cannot name a source, as a dot parts the keys of settings. Use - or _.")
         if name in named:
-            raise UsageError(f"Two sources are named {name}. Write them as [[mix]] entries, each with its own `name`.")
+            raise UsageError(f"Two sources are named {name}. Give each its own `name`, in an entry of [[mix]].")
         named[name] = {"weight": 1.0} | entry
     return named
 

@@ -22,7 +22,7 @@ function verdictCard(pair) {
   const sources = Object.entries(found.by_source ?? {}).filter(([, own]) => own.verdict);
   const tasks = link(address.runs, "tasks", { pair: pair.title, ...chosen("source") });
   return element(`article.card.comparison.${verdict ?? ""}`,
-    element("div.row", element("h2.verdict", found.headline ?? "no verdict"), known(found.delta) && element("span.change", "reward ", change(found, digits))),
+    element("div.row", element("h2.verdict", found.headline ?? "no verdict"), known(found.delta) && element("span.change", "change in reward ", change(found, digits))),
     element("div.sides", { ariaLabel: pair.title }, side(pair.sides[0], found.mean_a), element("span.arrow", "→"), side(pair.sides[1], found.mean_b)),
     known(found.delta) && element("p",
       element("a", { href: tasks }, `${counted(found.tasks, "task")}: ${whole(found.gained)} gained, ${whole(found.lost)} lost`),

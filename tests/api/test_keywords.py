@@ -86,6 +86,7 @@ def test_keywords_become_settings_and_stand_above_them():
         ({"data": {"prompt": "a"}}, "not a dict"),
         ({"data": ["a.jsonl", "Say 1."]}, "row 1 names a file"),
         ({"data": ["Say 1.", "a.txt@2"]}, "row 2 names a file"),
+        ({"data": ["a.jsonl@70%", "b.jsonl@30%"]}, "a.jsonl@70%"),
         ({"data": ["a.tsv", "b.txt"]}, "Cannot read a.tsv"),
         ({"data": [{"prompt": "a"}, 7]}, "Row 2 must be"),
         ({"data": [{"prompt": "a", "picture": object()}]}, "Row 1 .* holds a object"),

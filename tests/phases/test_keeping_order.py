@@ -79,6 +79,14 @@ def test_rm_of_a_folder_that_is_a_link_takes_only_the_link(home):
     assert grpoctl.rm("near")["bytes"] == 0 and Path("elsewhere/checkpoints/step-1/weights").exists()
 
 
+def test_a_run_whose_folder_is_gone_keeps_the_name_under_which_it_can_be_put_back(cli, home):
+    with_checkpoint("old")
+    shutil.move(home / "runs/old", "elsewhere")
+    assert "Put it back first" in cli("rename", "old", "new", status=2).stderr
+    shutil.move("elsewhere", home / "runs/old")
+    assert_whole(home)
+
+
 LINKS = {
     "builds on it": lambda _: {"parent": "old"},
     "starts from its weights": lambda _: {"settings": {"model.adapter": "old@1"}},
@@ -255,10 +263,9 @@ def test_a_run_whose_folder_was_removed_is_missing_until_it_is_made_again(cli, h
     assert statuses() == {"run1": "missing", "run2": "missing"}
     assert "To forget the run: grpoctl rm run1" in cli("show", "run1").stdout
     assert "was removed. To remake it" in cli("eval", "run1", status=2).stderr
-    cli("rename", "run2", "listed")
-    assert statuses()["listed"] == "missing"
-    for run in ("run1", "listed"):
+    for run in ("run1", "run2"):
         cli("resume", run)
+    cli("rename", "run2", "listed")
     assert statuses() == {"run1": "done", "listed": "done"}
     torch.testing.assert_close(weights(home, "run1", 2), trained, atol=1e-5, rtol=0)
     shutil.rmtree(home / "runs/run1")

@@ -78,11 +78,13 @@ def _remark_on_unshown(rows: Sequence[Row]) -> None:
     """Under another name, such as `image_path`, images would leave a run blind that looks healthy."""
     for column, value in rows[0].data.items() if rows else ():
         if column.lower() != "answer" and (items := _listed(value)) and all(map(_is_plainly_one, items)):
-            warnings.warn(
+            remark = (
                 f"The column {column} seems to hold images, which the model is not shown. "
-                f"To show them, --set data.images={column}. {NOT_IMAGES.format(column)}",
-                stacklevel=1,
+                f"To show them, --set data.images={column}. {NOT_IMAGES.format(column)}"
             )
+            if PLACE in str(rows[0].data):  # The prompt asks for one.
+                raise UsageError(remark)
+            warnings.warn(remark, stacklevel=1)
 
 
 def _is_plainly_one(value: Any) -> bool:

@@ -13,7 +13,6 @@ from typing import Any
 
 from ...core.errors import UsageError
 from ...core.images import BadImage, Image, is_pil
-from ...core.source_entries import with_weight
 from .image_rows import COLUMNS
 from .rows import names_a_file, undecoded
 
@@ -57,7 +56,7 @@ def _is(value: Any, library: str, name: str) -> bool:
 
 
 def _line(row: Any, number: int) -> str:
-    if names_a_file(with_weight(row)[0]):
+    if names_a_file(row):
         raise UsageError(f"This list holds rows, and row {number} names a file. Give only rows, or only files.")
     if not isinstance(row, Mapping | str):
         raise UsageError(f'Row {number} must be a string or a dict such as {{"prompt": "..."}}, not {row!r:.60}.')

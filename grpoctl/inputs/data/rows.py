@@ -34,10 +34,11 @@ class Row:
 
 
 def names_a_file(item: Any) -> bool:
-    """Whether an item of a list is a path and not a prompt, such as `Summarise notes.txt`."""
-    if isinstance(item, str) and item.lower().endswith(_SUFFIXES):
-        return len(item.split()) == 1 or os.path.exists(item)  # noqa: PTH110, as Path raises on a long prompt.
-    return isinstance(item, os.PathLike)
+    """Whether a list's item is a path, with any weight, and not a prompt such as `Summarise notes.txt`."""
+    if not isinstance(item, str):
+        return isinstance(item, os.PathLike)
+    paths = [path for path in (item, item.rpartition("@")[0]) if path.lower().endswith(_SUFFIXES)]
+    return any(len(path.split()) == 1 or os.path.exists(path) for path in paths)  # noqa: PTH110
 
 
 def names_data(item: Any) -> bool:

@@ -16,6 +16,7 @@ from ...session.task_source import TaskSource
 
 CURE = "Make tasks(split) give each split its own, or train without evaluating: --holdout 0"
 VAL_OF_UNTRAINED = 0.2
+FEWEST_FOR_A_VERDICT = 6  # With fewer, the sign-flip test cannot give a p under 0.05.
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,8 @@ def training_splits(run_log: RunLog, sources: Sequence[TaskSource]) -> Splits:
             val, test = _playable(source, val, _unused(source, "test", test, validated))
         splits.val.extend(task.of_source(source.name) for task in val)
         splits.test.extend(task.of_source(source.name) for task in test)
+    if 0 < len(splits.test) < FEWEST_FOR_A_VERDICT:
+        log.info(f"A verdict takes {FEWEST_FOR_A_VERDICT} test tasks or more, and this run has {len(splits.test)}.")
     return splits
 
 

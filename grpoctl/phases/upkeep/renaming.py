@@ -9,6 +9,7 @@ from ...core.errors import UsageError
 from ...core.scrubbing import scrubbed
 from ...core.seeds import content_id
 from ...registry.episodes import EpisodeStore
+from ...registry.files import shown_status
 from ...registry.home import Home, open_home
 from ...registry.links import dependants, relinked
 from ...registry.moving import hold_still, moving, rename_run
@@ -24,6 +25,8 @@ def rename(old: str, new: str) -> dict[str, Any]:
         with moving(home):
             run, runs = get_run(home, old), {run.name: run for run in all_runs(home)}
             _require_free(home, old, new)
+            if shown_status(home, run) == "missing":
+                raise UsageError(f"{home.folder(old)} is gone. Put it back first, or: grpoctl rm {old}")
             children = dependants(home, runs.values(), run)
             for child in children:
                 _refuse_if_its_base(home, child, old)
