@@ -68,6 +68,8 @@ def test_images_under_another_name_get_a_warning(home, recwarn):
     assert not recwarn
     with pytest.warns(UserWarning, match=r"--set data\.images=image_path"):
         tasks_of(row)
+    with pytest.raises(UsageError, match=r"--set data\.images=image_path"):
+        tasks_of(row | {"prompt": "<image> Q"})
 
 
 def test_a_task_is_known_by_the_bytes_of_its_images(home):

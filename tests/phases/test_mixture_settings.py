@@ -117,6 +117,7 @@ def test_a_shared_reward_goes_to_the_sources_that_have_none_or_else_to_all(resol
         ({"mix": [{"env": "bdo", "train.steps": 2}]}, "Source bdo: train.steps is for the whole run"),
         ({"mix": [{"env": "bdo", "wieght": 2}]}, "Source bdo: Unknown setting 'wieght'"),
         ({"mix": [{"env": "bdo", "name": "a/b"}]}, "cannot name a source"),
+        ({"mix": [{"env": "bdo", "name": "a.b"}]}, "cannot name a source"),
         ({"mix": [{"weight": 2}]}, "Source 1 of the mixture has no tasks"),
         ({"mix": [{"env": "bdo"}], "data__path": "a.jsonl"}, "both name sources"),
         ({"mix": "bdo"}, "lists sources"),
