@@ -70,6 +70,7 @@ def test_a_run_differs_from_its_start_which_is_the_base(cli, letters, tiny_model
 
 
 def test_an_overflow_is_said_and_the_chat_goes_on(home, tiny_model):
-    result = chat(f"{'x' * 99}\nHi\n", "--model", tiny_model, "--set", "rollout.max_context=40", status=1)
+    options = ["--model", tiny_model, "--seed", 3, "--set", "rollout.max_context=40"]
+    result = chat(f"{'x' * 99}\nHi\n", *options, status=1)
     assert "the context holds 40. Send a shorter message, or /clear" in result.stderr
     assert "Cut off after 19 tokens" in result.stderr
