@@ -210,10 +210,15 @@ def _pairs(value: Any, option: Option) -> list[tuple[str, Any]]:
 
 
 def _pair(text: str, option: Option) -> tuple[str, Any]:
+    key, value = key_and_text(text, option.metavar)
+    return key, value_of(value)
+
+
+def key_and_text(text: str, metavar: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals or not key.strip():
-        raise UsageError(f"{text!r} is not {option.metavar}.")
-    return key.strip(), value_of(value)
+        raise UsageError(f"{text!r} is not {metavar}.")
+    return key.strip(), value
 
 
 def value_of(text: str) -> Any:

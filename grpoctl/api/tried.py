@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core.errors import UsageError
 from .keywords import as_json
-from .options import value_of
+from .options import key_and_text, value_of
 
 Tried = Mapping[str, Iterable[Any]] | Iterable[str] | None
 
@@ -16,20 +16,14 @@ def values_to_try(given: Tried) -> dict[str, list[Any]]:
     """Each setting's values, from a dict of them or from texts as the command line takes them."""
     texts = [given] if isinstance(given, str) else given or []
     tried: dict[str, list[Any]] = {}
-    for key, values in given.items() if isinstance(given, Mapping) else map(_key_and_values, texts):
+    pairs = given.items() if isinstance(given, Mapping) else (key_and_text(str(text), "KEY=A,B") for text in texts)
+    for key, values in pairs:
         if key in tried:
             raise UsageError(f"--try {key} was given twice. Give all its values in one, with commas between them.")
         if not isinstance(values, Iterable) or isinstance(values, Mapping):
             raise UsageError(f"`try_` takes a list of values for {key}, not {values!r:.60}.")
         tried[key] = _split(values) if isinstance(values, str) else as_json(list(values), key)
     return tried
-
-
-def _key_and_values(text: object) -> tuple[str, str]:
-    key, equals, values = str(text).partition("=")
-    if not equals or not key.strip():
-        raise UsageError(f"{text!r} is not KEY=A,B.")
-    return key.strip(), values
 
 
 def _split(text: str) -> list[Any]:

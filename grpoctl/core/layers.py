@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from .errors import UsageError, unknown
 from .mixture import naming
 from .settings import SOURCE_SECTIONS, Settings
-from .source_entries import MIX, NAME, by_name
+from .source_entries import MIX, by_name, check_source_name
 
 Layer = dict[str, Any]
 
@@ -59,8 +59,7 @@ def _of_a_source(name: str, values: Any) -> Layer:
         raise UsageError(
             f"{MIX}.{name} is not a setting. Write {MIX}.SOURCE.KEY, or in a config [[{MIX}]] above each source."
         )
-    if not NAME.fullmatch(name):
-        raise UsageError(f"{name!r} cannot name a source. Use up to 64 letters, digits, dashes and underscores.")
+    check_source_name(name)
     with naming(name):
         own = flatten({key: value for key, value in values.items() if key != "weight"})
         if shared := without(own, *SOURCE_SECTIONS):

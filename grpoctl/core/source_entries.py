@@ -22,6 +22,11 @@ def with_weight(given: Any) -> tuple[Any, float | None]:
     return (found[1], float(found[2])) if found and not Path(source).exists() else (source, weight)
 
 
+def check_source_name(name: str) -> None:
+    if not NAME.fullmatch(name):
+        raise UsageError(f"{name!r} cannot name a source. Use up to 64 letters, digits, dashes and underscores.")
+
+
 def by_name(entries: Any) -> dict[str, dict[str, Any]]:
     """`[[mix]]` entries by name. One without is named after its file, else its agent, else its environment."""
     if not isinstance(entries, list | tuple) or not entries or not all(isinstance(e, Mapping) for e in entries):
@@ -37,8 +42,7 @@ def by_name(entries: Any) -> dict[str, dict[str, Any]]:
                 raise UsageError(f"In [[mix]], {text} takes its weight on a line of its own: weight = {weight:g}")
         if not (name := str(entry.pop("name", None) or _default_name(entry))):
             raise UsageError(f"Source {number} of the mixture has no tasks. Give it an `env` or `data`.")
-        if "." in name:
-            raise UsageError(f"{name!r} cannot name a source, as a dot parts the keys of settings. Use - or _.")
+        check_source_name(name)
         if name in named:
             raise UsageError(f"Two sources are named {name}. Give each its own `name`, in an entry of [[mix]].")
         named[name] = {"weight": 1.0} | entry

@@ -66,6 +66,11 @@ def paired(a: Mapping[str, float], b: Mapping[str, float]) -> Difference:
     )
 
 
+def fewest_for_a_verdict(alpha: float = ALPHA) -> int:
+    """With fewer tasks that differ, the sign-flip test cannot give a p under `alpha`."""
+    return math.floor(math.log2(2 / alpha)) + 1
+
+
 def tasks_needed(a: Mapping[str, float], b: Mapping[str, float], alpha: float = ALPHA) -> int | None:
     """How many tasks in all give a verdict 4 times in 5, if the truth is as these tasks have it. None if they tie.
 
@@ -79,7 +84,7 @@ def tasks_needed(a: Mapping[str, float], b: Mapping[str, float], alpha: float = 
     spread = z(1 - alpha / 2) * math.sqrt(square) + z(POWER) * pstdev(c - mean * c**2 / (2 * square) for c in changes)
     continuity = 2 * min(moved) / abs(mean)
     # However large the changes, a verdict takes so many tasks that differ, and their number is itself a matter of luck.
-    fewest, share = math.floor(math.log2(2 / alpha)) + 1, len(moved) / len(changes)
+    fewest, share = fewest_for_a_verdict(alpha), len(moved) / len(changes)
     enough_differ = (fewest + z(POWER) * math.sqrt(fewest * (1 - share))) / share
     return math.ceil(max((spread / mean) ** 2 + continuity, enough_differ, len(changes) + 1))
 

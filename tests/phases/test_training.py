@@ -85,6 +85,15 @@ def test_groups_that_tie_at_the_top_end_the_run_as_solved(cli, letters, write):
     assert (result["ended"], result["steps"]) == ("solved", 5)
 
 
+def test_a_test_split_too_small_for_a_verdict_is_named(cli, letters):
+    said = [
+        cli("train", *letters, *QUICK, "--steps", 1, "--holdout", 0.3, "--set", f"eval.test_tasks={count}").stderr
+        for count in (5, 6)
+    ]
+    assert "A verdict takes 6 test tasks or more, and this run has 5." in said[0]
+    assert "A verdict takes" not in said[1]
+
+
 def test_refill_replaces_tied_groups_and_leaves_the_reported_reward_alone(cli, letters, write):
     write(
         "letters.py",

@@ -9,6 +9,7 @@ from ...core.mixture import naming
 from ...core.progress import log
 from ...core.seeds import content_id
 from ...core.task import Split, Task
+from ...reporting.differences import fewest_for_a_verdict
 from ...session.environment import Environment, same_task
 from ...session.origins.seen import prompt_key, seen_at_start
 from ...session.run_log import RunLog
@@ -16,7 +17,6 @@ from ...session.task_source import TaskSource
 
 CURE = "Make tasks(split) give each split its own, or train without evaluating: --holdout 0"
 VAL_OF_UNTRAINED = 0.2
-FEWEST_FOR_A_VERDICT = 6  # With fewer, the sign-flip test cannot give a p under 0.05.
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ def training_splits(run_log: RunLog, sources: Sequence[TaskSource]) -> Splits:
             val, test = _playable(source, val, _unused(source, "test", test, validated))
         splits.val.extend(task.of_source(source.name) for task in val)
         splits.test.extend(task.of_source(source.name) for task in test)
-    if 0 < len(splits.test) < FEWEST_FOR_A_VERDICT:
-        log.info(f"A verdict takes {FEWEST_FOR_A_VERDICT} test tasks or more, and this run has {len(splits.test)}.")
+    if 0 < len(splits.test) < (fewest := fewest_for_a_verdict()):
+        log.info(f"A verdict takes {fewest} test tasks or more, and this run has {len(splits.test)}.")
     return splits
 
 
