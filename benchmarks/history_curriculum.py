@@ -15,7 +15,7 @@ from workload import ENVIRONMENT, MODEL
 
 import grpoctl
 
-GROUP, GROUPS_PER_VALIDATION, MOST_GROUPS, TARGET = 8, 16, 320, 0.35
+GROUP, GROUPS_PER_VALIDATION, MOST_GROUPS, TARGET = 8, 16, 640, 0.35
 SETTINGS = {
     "model.name": MODEL,
     "env.name": f"{Path(__file__).with_name('word_puzzles.py')}:WordPuzzles",
@@ -62,8 +62,8 @@ def train(settings: dict[str, Any]) -> tuple[list[tuple[float, float]], float]:
     return curve, sum(step["groups_with_signal"] for step in steps) / sum(step["groups"] for step in steps)
 
 
-def measure(arm: str, seed: int, size: int) -> str:
-    settings, collected = SETTINGS | {"run.seed": seed}, 0
+def measure(arm: str, seed: int, size: int, ciphers: bool) -> str:
+    settings, collected = SETTINGS | {"run.seed": seed, "env.args.ciphers": ciphers}, 0
     if arm == "collected":
         figures = grpoctl.collect(settings, config="", on_progress=lambda _: None)
         collected = figures["episodes"] * figures["mean_tokens"]
@@ -81,13 +81,14 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=[*ARMS])
     parser.add_argument("--groups-per-step", type=int, choices=[1, 2, 4, 8, 16], default=1)
+    parser.add_argument("--ciphers", action="store_true", help="train on 1,360 puzzles, of which fewer have signal")
     asked = parser.parse_args()
     os.environ.update(ENVIRONMENT | dict(os.environ))
     for seed in asked.seeds:
         for arm in asked.arms:
             with tempfile.TemporaryDirectory() as folder:
                 os.environ["GRPOCTL_HOME"] = folder
-                print(f"seed {seed}, {arm}: {measure(arm, seed, asked.groups_per_step)}", flush=True)
+                print(f"seed {seed}, {arm}: {measure(arm, seed, asked.groups_per_step, asked.ciphers)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,16 +11,23 @@ NOUNS = """bird lamp door fish tree book road milk rain ship king moon star wall
 WORDS = NOUNS.split()
 HELD_OUT = 8
 
+Pose = Callable[[str, random.Random], str]
+
 
 def last_of_three(word: str, stream: random.Random) -> str:
     return f"Last word of: {' '.join(stream.sample([other for other in WORDS if other != word], 2))} {word}"
 
 
-def shifted(word: str) -> str:
-    return "".join(chr((ord(letter) - 96) % 26 + 97) for letter in word)
+def shifted(word: str, by: int = 1) -> str:
+    return "".join(chr((ord(letter) - 97 + by) % 26 + 97) for letter in word)
 
 
-KINDS: dict[str, Callable[[str, random.Random], str]] = {
+def cipher(by: int) -> Pose:
+    return lambda word, _: f"Shift back by {by}: {shifted(word, by)}"
+
+
+CIPHERS = {f"caesar {by}": cipher(by) for by in range(2, 26)}
+KINDS: dict[str, Pose] = {
     "copy": lambda word, _: f"Repeat: {word}",
     "case": lambda word, _: f"Lower case of {word.upper()}",
     "singular": lambda word, _: f"Singular of {word}{'es' if word.endswith(('h', 's')) else 's'}",
@@ -35,13 +42,14 @@ KINDS: dict[str, Callable[[str, random.Random], str]] = {
 
 
 class WordPuzzles(Env):
-    """With `scenarios`, each task is labelled with its kind."""
+    """With `scenarios`, each task is labelled with its kind. `ciphers` adds 24 kinds to `train`, all out of reach."""
 
-    def __init__(self, scenarios: bool = True) -> None:
-        self.scenarios = scenarios
+    def __init__(self, scenarios: bool = True, ciphers: bool = False) -> None:
+        self.scenarios, self.ciphers = scenarios, ciphers
 
     def tasks(self, split: Split) -> list[Task]:
         words = random.Random(0).sample(WORDS, len(WORDS))
+        kinds = KINDS | CIPHERS if self.ciphers and split == "train" else KINDS
         return [
             Task(
                 f"{kind}: {word}",
@@ -49,7 +57,7 @@ class WordPuzzles(Env):
                 scenario=kind if self.scenarios else None,
             )
             for word in {"train": words[HELD_OUT:], "val": words[:HELD_OUT], "test": []}[split]
-            for kind, pose in KINDS.items()
+            for kind, pose in kinds.items()
         ]
 
     def reset(self, task: Task) -> list[Message]:
