@@ -28,7 +28,7 @@ from ..session.origins.references import played_in
 from ..session.rollouts import HOPELESS_AFTER, ScoreCount
 from ..session.run_log import RunLog
 from ..session.session import Result, Session
-from ..session.settings.configuration import absolute_reward
+from ..session.settings.paths import absolute_reward
 from ..session.settings.remote import settled_judge
 from ..session.success_names import check_success_name
 from ..session.successes import Successes

@@ -63,7 +63,7 @@ if __name__ == "__main__":
     (folder := Path(__file__).resolve().with_name(version("grpoctl"))).mkdir()
     os.chdir(folder)
     os.environ["GRPOCTL_HOME"] = "home"
-    configuration._normalised = dict  # Paths stay relative, so that the home can be resumed wherever it is copied.
+    configuration.normalised = dict  # Paths stay relative, so that the home can be resumed wherever it is copied.
     # Pictures would be most of its size.
     plots.training_panels = plots.reward_curve = sweep_plot.sweep_plot = lambda *_: b"\x89PNG"
     fill()

@@ -18,7 +18,7 @@ from grpoctl.registry.episodes import EpisodeStore
 from grpoctl.registry.home import open_home
 from grpoctl.registry.runs import get_run
 from grpoctl.rollout.samplers.vllm_process import arguments
-from grpoctl.session.settings import configuration, sampling
+from grpoctl.session.settings import defaults, sampling
 
 QUICK = ["--num-generations", 3, "--groups-per-step", 2, "--steps", 3, "--learning-rate", 0.003, "--temperature", 0.8]
 
@@ -159,7 +159,7 @@ def test_a_context_that_the_server_has_no_room_for_is_sampled_whole(cli, two_tur
 def own_vllm(monkeypatch, home):
     """`auto` chooses as on a GPU, and `program` stands in for `vllm`."""
     settle = sampling.settled_sampler
-    monkeypatch.setattr(configuration, "settled_sampler", lambda settings, _: settle(settings, "cuda"))
+    monkeypatch.setattr(defaults, "settled_sampler", lambda settings, _: settle(settings, "cuda"))
 
     def own_vllm(program):
         Path("vllm").write_text(f"#!/bin/sh\necho $* >> calls\n{program}\n")

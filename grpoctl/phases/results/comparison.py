@@ -29,7 +29,8 @@ from ...session.origins.conditions import cut_short
 from ...session.origins.provenance import input_hashes
 from ...session.origins.references import resolve
 from ...session.session import Result
-from ...session.settings.configuration import ENVIRONMENT, MACHINERY, Asked, configure
+from ...session.settings.configuration import Asked, configure
+from ...session.settings.inheritance import ENVIRONMENT, MACHINERY
 from ..evaluation import run_eval
 from .pairing import Pair, Side, by_slice, counts_successes, figures, narrowed, pair_up, success_mismatch
 

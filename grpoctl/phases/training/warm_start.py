@@ -10,7 +10,7 @@ from ...core.settings import Settings
 from ...learning.objectives.dpo import Dpo
 from ...learning.objectives.sft import Sft
 from ...session.session import Result, Session
-from ...session.settings.configuration import has_tasks
+from ...session.settings.inheritance import has_tasks
 from .checkpoints import Checkpoints
 from .final_test import final_test
 from .loop import train

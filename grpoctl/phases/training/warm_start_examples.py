@@ -16,7 +16,7 @@ from ...session.data.warm_start_tokens import Demonstration, tokenised
 from ...session.environment import refuse_own_markup
 from ...session.origins.seen import prompt_key
 from ...session.run_log import RunLog
-from ...session.settings.configuration import has_tasks
+from ...session.settings.inheritance import has_tasks
 from ...session.task_source import TaskSource
 from .warm_start_episodes import from_run
 
