@@ -21,6 +21,7 @@ MANY_FAILED = 0.1
 LONGER = 1.5
 NO_GAIN = 0.05
 WIDE_GAP = 0.05
+SMALL_SCALE, SCALED_STEPS = 0.25, 3
 NEAR_SOURCE, NEARER = 0.05, 0.9
 
 LIMITS = {
@@ -46,6 +47,7 @@ def diagnose(run: Symptoms, sources: Sequence[Symptoms] = ()) -> list[Finding]:
         tampering,
         sampler_out_of_step,
         collapse,
+        rate_too_high,
         source_falling,
         no_signal,
         no_nearer_to_the_source,
@@ -55,7 +57,7 @@ def diagnose(run: Symptoms, sources: Sequence[Symptoms] = ()) -> list[Finding]:
         validation_falling,
         length_growing,
     )
-    of_the_policy = {sampler_out_of_step, no_nearer_to_the_source, collapsing_entropy, rising_kl}
+    of_the_policy = {sampler_out_of_step, rate_too_high, no_nearer_to_the_source, collapsing_entropy, rising_kl}
     of_the_policy |= {collapse} if collapse(run) else set()
     found = []
     for rule in rules:
@@ -78,6 +80,18 @@ def collapse(run: Symptoms) -> Finding | None:
         f"After the update of step {step}, reward fell from {fall.before:.3g} to {fall.after:.3g} and has not come "
         f"back. The checkpoint before it is {before}.",
         f"Train again from there (--adapter {before}) with a lower {_now(run, 'train.learning_rate')}{guard}.",
+    )
+
+
+def rate_too_high(run: Symptoms) -> Finding | None:
+    """The guard absorbs such a rate, but pays for it in checks, and sees only a sample of each update's harm."""
+    scales = [scale for _, scale in sorted(run.metrics.get("step_scale", {}).items())][-SCALED_STEPS:]
+    if len(scales) < SCALED_STEPS or max(scales) > SMALL_SCALE:
+        return None
+    return Finding(
+        "rate too high",
+        f"The guard kept at most 1/{1 / max(scales):.0f} of each of the last {SCALED_STEPS} updates (step_scale).",
+        f"Lower {_now(run, 'train.learning_rate')} to {run.setting('train.learning_rate') * min(scales):.2g}.",
     )
 
 

@@ -106,6 +106,14 @@ def test_a_fault_gives_its_finding_and_no_other(home, name, fault, evidence, set
     assert setting in found()[name]["cure"] and setting in FIELDS
 
 
+def test_a_rate_that_the_guard_keeps_cutting_is_named_with_the_rate_to_use(home):
+    scales = {"step_scale": [1 / 32] * 10 + [1 / 16, 1 / 32]}
+    store_run("run1", **training(DEMO | scales, settings={"train.learning_rate": 3e-3}))
+    assert list(found()) == ["rate too high"]
+    assert "at most 1/16 of each" in found()["rate too high"]["evidence"]
+    assert found()["rate too high"]["cure"] == "Lower train.learning_rate (now 0.003) to 9.4e-05."
+
+
 @pytest.mark.parametrize(
     "harmless",
     [
@@ -114,8 +122,9 @@ def test_a_fault_gives_its_finding_and_no_other(home, name, fault, evidence, set
         {"reply_tokens": [20] * 8 + [50] * 4},
         {"groups_with_signal": [4] * 8 + [0] * 4},
         {"val/reward": {0: 0.6, 12: 0.5}, "val/ci_low": {0: 0.5, 12: 0.4}, "val/ci_high": {0: 0.7, 12: 0.6}},
+        {"step_scale": [1] * 10 + [1 / 8] * 2},
     ],
-    ids=["one spike of KL", "half precision", "length that pays", "ties once solved", "a dip within the noise"],
+    ids=["one spike of KL", "half precision", "length that pays", "ties once solved", "a dip in the noise", "one cut"],
 )
 def test_what_only_looks_like_a_fault_gives_no_finding(home, harmless):
     store_run("run1", **training(DEMO | harmless))
