@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from ..core.settings import Settings
+from ..core.settings import ModelSettings, Settings
 from .devices.footprint import cached_numbers, footprint, learners_share, usual_sizes
 
 NF4_BYTES = 0.5625  # Four bits, and an fp32 scale for each 64 weights.
@@ -37,25 +37,37 @@ class Memory:
         return self.weights + self.optimiser + (sum if self.lag else max)([self.activations, self.cache, self.server])
 
 
-def estimate(config: Any, settings: Settings, episode_tokens: int, there: int) -> Memory:
-    """Estimate for a device of `there` bytes, as if every linear layer were adapted."""
-    text = config.get_text_config()
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(text, trust_remote_code=settings.model.trust_remote_code)
-    head, size = model.get_output_embeddings(), 4 if settings.model.dtype == "fp32" else 2
-    linear = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer is not head]
-    total = model.num_parameters()
-    quantised = sum(layer.weight.numel() for layer in linear) if settings.model.load_in_4bit else 0
+class Skeleton:
+    """A model without its weights. `linear` leaves out the head, and `size` is the bytes of a number."""
+
+    def __init__(self, config: Any, settings: ModelSettings) -> None:
+        with torch.device("meta"):
+            self.model = AutoModelForCausalLM.from_config(
+                config.get_text_config(), trust_remote_code=settings.trust_remote_code
+            )
+        head, self.size = self.model.get_output_embeddings(), 4 if settings.dtype == "fp32" else 2
+        self.linear = [layer for layer in self.model.modules() if isinstance(layer, nn.Linear) and layer is not head]
+        quantised = sum(layer.weight.numel() for layer in self.linear) if settings.load_in_4bit else 0
+        self.frozen_bytes = int(quantised * NF4_BYTES + (self.model.num_parameters() - quantised) * self.size)
+
+
+def estimate(config: Any, settings: Settings, episode_tokens: int, there: int, beside: int = 0) -> Memory:
+    """Estimate for a device of `there` bytes, as if every linear layer were adapted.
+
+    `beside` is the bytes of another model's weights on that device.
+    """
+    skeleton, text = Skeleton(config, settings.model), config.get_text_config()
+    model, size, total = skeleton.model, skeleton.size, skeleton.model.num_parameters()
     if settings.lora.enabled:
-        adapted = sum(settings.lora.r * (layer.in_features + layer.out_features) for layer in linear)
-        weights, optimiser = quantised * NF4_BYTES + (total - quantised) * size, 16 * adapted
+        adapted = sum(settings.lora.r * (layer.in_features + layer.out_features) for layer in skeleton.linear)
+        weights, optimiser = beside + skeleton.frozen_bytes, 16 * adapted
     else:
-        weights, optimiser = 4 * total, 12 * total
+        weights, optimiser = beside + 4 * total, 12 * total
     optimiser += 4 * (adapted if settings.lora.enabled else total) * settings.train.lag  # The copy that plays.
     kept = footprint(model, size, settings.lora.r if settings.lora.enabled else 0)
     sizes = usual_sizes(settings.train, settings.model.device, episode_tokens)
     if settings.model.device != "cpu":
-        sizes = kept.fitted(sizes, episode_tokens, learners_share(there - int(weights) - optimiser, settings.train))
+        sizes = kept.fitted(sizes, episode_tokens, learners_share(there - weights - optimiser, settings.train))
     sizes = replace(sizes, tokens=max(settings.train.micro_batch_tokens or sizes.tokens, episode_tokens))
     rollout = settings.rollout
     episodes = min(rollout.max_concurrency, rollout.num_generations * settings.train.groups_per_step)
@@ -64,4 +76,4 @@ def estimate(config: Any, settings: Settings, episode_tokens: int, there: int) -
     shares = sampler.kind != "local" and not sampler.servers and not sampler.devices
     server = total * size + episode + SERVER_BYTES if shares else 0
     activations, lag = kept.bytes_for(sizes), settings.train.lag
-    return Memory(total, int(weights), optimiser, activations, cache, sizes.tokens, sizes.checkpointing, lag, server)
+    return Memory(total, weights, optimiser, activations, cache, sizes.tokens, sizes.checkpointing, lag, server)

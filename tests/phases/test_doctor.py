@@ -1,3 +1,4 @@
+import shutil
 from importlib import metadata
 
 import pytest
@@ -22,6 +23,13 @@ def test_a_sound_machine_passes_and_the_estimate_counts_the_real_weights(doctor,
 def test_with_a_lag_the_cache_the_activations_and_a_copy_of_what_trains_are_held_together(doctor):
     plain, lagging = (doctor("--set", f"train.lag={lag}")["memory"] for lag in (0, 1))
     assert lagging["peak"] - plain["peak"] == plain["optimiser"] // 4 + min(plain["cache"], plain["activations"])
+
+
+def test_a_model_to_distil_from_is_counted_unless_it_shares_the_base_or_is_served(doctor, tiny_model, tmp_path):
+    other = shutil.copytree(tiny_model, tmp_path / "other")
+    sources = tiny_model, other, "http://127.0.0.1:8000"
+    shared, loaded, served = (doctor("--set", f"distill.source={name}")["memory"]["weights"] for name in sources)
+    assert loaded == 2 * shared == 2 * served
 
 
 def test_a_gpu_that_torch_was_not_built_for_is_a_problem(doctor, monkeypatch, tmp_path):

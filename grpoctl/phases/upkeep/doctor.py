@@ -15,9 +15,10 @@ from ...core.env import Context
 from ...core.errors import RunError, UsageError
 from ...core.mixture import longest_source
 from ...core.places import home_path
-from ...core.settings import Settings
-from ...registry.home import open_home
+from ...core.settings import ModelSettings, Settings
+from ...registry.home import Home, open_home
 from ...sandbox.choose import open_sandbox, remove_leftovers
+from ...session.origins.distill_source import find_source
 from ...session.origins.provenance import LIBRARIES, installed_version
 from ...session.settings.configuration import Asked, configure
 from ...session.settings.device import unusable_gpu
@@ -36,6 +37,7 @@ def doctor(
     """Audit the machine. `passed` says that none of the `checks` is a problem. `memory` is for `train` as asked."""
     with open_home(create=True) as home:
         chosen, _ = configure(home, "train", Asked(settings or {}, recipe, config))
+        second = _second_model(home, chosen)
     memory: dict[str, Any] = {}
     checks = {
         "device": _device(chosen.model.device),
@@ -43,7 +45,7 @@ def doctor(
         "sandbox": _sandbox(chosen),
         "disk": _disk(),
         "hub": _hub(),
-        "memory": _memory(longest_source(chosen), memory),
+        "memory": _memory(longest_source(chosen), second, memory),
     }
     found = [{"name": name, "status": status, "detail": detail} for name, (status, detail) in checks.items()]
     return {"passed": all(check["status"] != "problem" for check in found), "checks": found, "memory": memory or None}
@@ -114,30 +116,48 @@ def _hub() -> Finding:
         return "note", f"There is a token, but the Hub did not accept it ({type(error).__name__}): hf auth login"
 
 
-def _memory(settings: Settings, figures: dict[str, Any]) -> Finding:
-    import torch
+def _second_model(home: Home, settings: Settings) -> ModelSettings | None:
+    """That of `--distill-from`, unless it is on a server, or is an adapter that can share the policy's base."""
+    if not settings.distill.source or settings.distill.server:
+        return None
+    source = find_source(home, settings.distill.source, settings.model).model
+    same = (source.name, source.load_in_4bit) == (settings.model.name, settings.model.load_in_4bit)
+    return None if same and settings.lora.enabled else source
+
+
+def _config(model: ModelSettings) -> Any:
     from transformers import AutoConfig
 
-    from ...models.devices.room import total_memory
-    from ...models.memory import estimate
-
-    model, rollout = settings.model, settings.rollout
     try:
-        config = AutoConfig.from_pretrained(
+        return AutoConfig.from_pretrained(
             model.name, revision=model.revision, trust_remote_code=model.trust_remote_code
         )
     except (OSError, ValueError) as error:
-        return "note", f"Cannot read the configuration of {model.name}: {str(error).strip().splitlines()[0]}"
+        raise RunError(f"Cannot read the configuration of {model.name}: {str(error).strip().splitlines()[0]}") from None
+
+
+def _memory(settings: Settings, second: ModelSettings | None, figures: dict[str, Any]) -> Finding:
+    import torch
+
+    from ...models.devices.room import total_memory
+    from ...models.memory import Skeleton, estimate
+
+    model, rollout = settings.model, settings.rollout
+    try:
+        config, beside = _config(model), Skeleton(_config(second), second).frozen_bytes if second else 0
+    except RunError as error:
+        return "note", str(error)
     longest = PROMPT_TOKENS + rollout.max_turns * (rollout.max_new_tokens + OBSERVATION_TOKENS) - OBSERVATION_TOKENS
     limit = rollout.max_context or getattr(config.get_text_config(), "max_position_embeddings", None) or longest
     longest = min(longest, limit)
     there = total_memory(torch.device(model.device))
-    memory = estimate(config, settings, longest, there)
+    memory = estimate(config, settings, longest, there, beside)
     figures |= asdict(memory) | {"peak": memory.peak, "episode_tokens": longest}
     names = ("weights", "optimiser", "activations", "server" if memory.server else "cache")
     parts = ", ".join(f"{name} {_gb(getattr(memory, name))}" for name in names)
     hopeless = memory.weights + memory.optimiser > there and settings.train.sharding != "fsdp2"
     status = "problem" if hopeless else "note" if memory.peak > there else "ok"
-    detail = f"{model.name} needs about {_gb(memory.peak)} of {_gb(there)} at {longest} tokens an episode: {parts}"
+    what = f"{model.name} beside {second.name}" if second else model.name
+    detail = f"{what} needs about {_gb(memory.peak)} of {_gb(there)} at {longest} tokens an episode: {parts}"
     checkpointing = " with gradient checkpointing" if memory.gradient_checkpointing else ""
     return status, f"{detail}; micro-batches of {memory.micro_batch_tokens} tokens{checkpointing}"
