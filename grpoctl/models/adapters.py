@@ -14,7 +14,6 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..core.errors import UsageError
-from ..core.images import FAMILIES
 from ..core.settings import LoraSettings
 from .base import Base
 from .targets import layer_names, lora_config, target_names
@@ -121,7 +120,7 @@ def save_adapter(wrapped: Any, base: Base, folder: Path) -> None:
     adapted = {key.removeprefix(PREFIX).partition(".lora_")[0] for key in weights if ".lora_" in key}
     config.target_modules = target_names(wrapped.get_base_model(), adapted)
     config.base_model_name_or_path, config.revision, config.inference_mode = base.name, base.revision, True
-    if base.config.model_type in FAMILIES:  # PEFT has no task for these, and finds their class by its name.
+    if base.has_vision_tower:  # PEFT has no task for these, and finds their class by its name.
         loaded = type(wrapped.get_base_model())
         config.task_type = None
         config.auto_mapping = {"base_model_class": loaded.__name__, "parent_library": loaded.__module__}

@@ -42,6 +42,11 @@ class Base:
     def context_limit(self) -> int:
         return int(getattr(self.config.get_text_config(), "max_position_embeddings", None) or 2**20)
 
+    @property
+    def has_vision_tower(self) -> bool:
+        """Whether its image encoder is loaded with it, which holds also where it is shown no images."""
+        return self.config.model_type in FAMILIES
+
     def save_processing(self, folder: Path) -> None:
         """Save what a whole model needs beside its weights."""
         if isinstance(self.vision, Vision):
@@ -144,8 +149,7 @@ def load_weights(base: Base, settings: ModelSettings, folder: Path | None = None
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=DTYPES[settings.dtype]
         )
-    sees = base.config.model_type in FAMILIES
-    loader = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    loader = transformers.AutoModelForImageTextToText if base.has_vision_tower else transformers.AutoModelForCausalLM
     try:
         model, report = loader.from_pretrained(
             folder or base.name,

@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..core.images import FAMILIES
 from ..core.settings import ModelSettings
 from .adapters import attach
 from .base import DTYPES, TEMPLATE_FILE, Base, describe_base, load_weights
@@ -34,7 +33,7 @@ class Trained:
 
     def probe(self) -> list[Row]:
         """Tokens to measure on, where no episodes are stored."""
-        content = [{"type": "text", "text": PROBE}] if self.base.config.model_type in FAMILIES else PROBE
+        content = [{"type": "text", "text": PROBE}] if self.base.has_vision_tower else PROBE
         ids = self.base.tokenizer.apply_chat_template([{"role": "user", "content": content}], return_dict=False)
         return [(ids, range(1, len(ids)))]
 

@@ -65,7 +65,7 @@ def relinked(home: Home, run: Run, old: str, new: str) -> Run:
 
 def _references(run: Run) -> Iterator[tuple[str, dict[str, Any], str]]:
     """The tables and keys that may hold RUN or RUN@STEP, or a list of those, each with what that means."""
-    yield "starts from its weights", run.settings["model"], "adapter"
+    yield "uses its weights", run.settings["model"], "adapter"
     yield "learns from its episodes", run.settings["train"], "from_run"
     if run.distilled_from:
         yield "distils from it", run.settings["distill"], "source"

@@ -89,7 +89,7 @@ def test_a_run_whose_folder_is_gone_keeps_the_name_under_which_it_can_be_put_bac
 
 LINKS = {
     "builds on it": lambda _: {"parent": "old"},
-    "starts from its weights": lambda _: {"settings": {"model.adapter": "old@1"}},
+    "uses its weights": lambda _: {"settings": {"model.adapter": "old@1"}},
     "learns from its episodes": lambda _: {"settings": {"train.from_run": "old"}},
     "distils from it": lambda _: {"settings": {"distill.source": "old@1"}},
     "draws tasks by its results": lambda _: {"provenance": {"hashes": {}, "history_from": ["other", "old"]}},

@@ -12,7 +12,6 @@ from pathlib import Path
 import torch
 
 from ....core.errors import RunError, UsageError
-from ....core.images import FAMILIES
 from ....core.layers import parse
 from ....core.messages import Message, with_system
 from ....core.progress import log
@@ -70,7 +69,7 @@ def write_gguf(tools: LlamaCpp, quantisation: str, weights: Weights, rows: Seque
 
 def _check_text_only(base: Base) -> None:
     """The converter drops a vision tower in silence. That loses nothing of a policy that grpoctl shows no images."""
-    if base.config.model_type in FAMILIES:
+    if base.has_vision_tower:
         raise UsageError(
             f"{base.name} takes images, and --gguf would write only its language model. Use --merged. "
             "From that folder, llama.cpp's converter can also write some models' vision towers, with --mmproj."
