@@ -1,6 +1,6 @@
 """Scripted officers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -27,7 +27,7 @@ def balanced(observation: Mapping[str, Any]) -> Decision:
     actions += [Action("allocate_funds", neediest["village"], amount), Action("approve_batch", neediest["village"])]
     actions += [Action("reject_transfer", transfer["transfer_id"]) for transfer in queue[:1]]
     level = min(max(1 - fmean(node["biometric_signal"] for node in nodes), 0.12), 0.9)
-    return Decision(level, f"{neediest['village']} asks most.", actions)
+    return Decision(level, f"{_walk_to(neediest['village'], nodes)} asks most.", actions)
 
 
 def expert(district: District) -> Decision:
@@ -46,7 +46,14 @@ def expert(district: District) -> Decision:
                 Action("approve_batch", village.name, mode=mode),
             ]
             spare -= amount + fees
-    return Decision(district.fraud_level, f"{villages[0].name} needs most.", actions)
+    thought = f"{_walk_to(villages[0].name, district.observation()['nodes'])} needs most."
+    return Decision(district.fraud_level, thought, actions)
+
+
+def _walk_to(village: str, nodes: Sequence[Mapping[str, Any]]) -> str:
+    """Read out the demands up to the village's. A small model soon learns where to stop, but not to name it at once."""
+    last = [node["village"] for node in nodes].index(village)
+    return ", ".join(f"{node['village']} {node['reported_demand']}" for node in nodes[: last + 1]) + f": {village}"
 
 
 def _plan(village: Village) -> tuple[list[str], str, float]:
