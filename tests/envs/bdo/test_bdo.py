@@ -123,7 +123,8 @@ def test_a_decision_is_made_in_the_state_that_the_baseline_reaches():
 
 
 @pytest.mark.parametrize(
-    ("command", "recipe", "replies"), [("eval", "bdo", 12), ("collect", "bdo", 1), ("eval", "bdo-small", 1)]
+    ("command", "recipe", "replies"),
+    [("eval", "bdo", 12), ("collect", "bdo", 1), ("eval", "bdo-small", 1), ("eval", "bdo-years", 12)],
 )
 def test_held_out_tasks_are_years_and_training_tasks_decisions(cli, command, recipe, replies):
     assert cli.json(command, "--recipe", recipe, "--policy", "expert", "--seeds", "0:2")["success_rate"] == 1
