@@ -71,7 +71,7 @@ def test_it_draws_what_had_signal_in_collects_of_this_policy_and_says_why_not_in
     for said in (
         "uses alike: ",
         "not use hotter: temperature is 2.0 against 1.0",
-        "not use scripted: expert played it",
+        "not use scripted: the script `expert` played it",
         "not use held-out: it has no group",
         "not use kinder: env.args is",
         "not use edited: the columns of 1 task(s) differ",

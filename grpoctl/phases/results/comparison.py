@@ -162,7 +162,7 @@ def _evaluated(home: Home, ref: str, asked: Asked, like: Side | None, on_progres
     if earlier is None or earlier.status != "done":
         home.require_writable(f"evaluating {ref} for this comparison")
     if earlier is None:
-        log.info(f"Evaluating {ref}" + (f" on the tasks of {like.label}, with its settings." if like else "."))
+        log.info(f"Evaluating {ref}" + (f" on the tasks and with the settings of {like.label}." if like else "."))
         name = begin(home, "eval", None, settings, start, run_eval, on_progress, purpose=purpose)["run"]
     else:
         name = earlier.name if earlier.status == "done" else carry_on(home, earlier.name, run_eval, on_progress)["run"]

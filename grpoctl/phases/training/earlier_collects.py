@@ -75,7 +75,7 @@ def _require_alike(source: Run, run: Run) -> None:
     if source.status != "done":
         raise Unusable(f"its status is {source.status}")
     if script := source.settings["rollout"]["policy"]:
-        raise Unusable(f"{script} played it")
+        raise Unusable(f"the script `{script}` played it, not the model")
     if different := differences(_conditions(source), _conditions(run)):
         raise Unusable(different)
     if run.settings["teacher"]["policy"]:
